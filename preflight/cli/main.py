@@ -1,0 +1,37 @@
+"""Picks the command, and turns whatever ends it into an exit code."""
+
+import importlib
+import os
+import signal
+import sys
+import traceback
+
+from preflight.errors import UsageError
+from preflight.report.model import EXIT_OUR_FAULT, EXIT_USAGE
+from preflight.words import printable
+
+# Each is a module of this package with a `main(arguments)`, imported only when asked for.
+COMMANDS = ("accept", "diff", "explain", "show", "template")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    command, rest = (arguments[0], arguments[1:]) if arguments and arguments[0] in COMMANDS else ("check", arguments)
+    try:
+        code: int = importlib.import_module(f"preflight.cli.{command}").main(rest)
+        sys.stdout.flush()
+        return code
+    except UsageError as error:
+        sys.stderr.write(f"preflight: {printable(str(error))}\n")
+        return EXIT_USAGE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again at exit
+        return 128 + signal.SIGPIPE
+    except Exception:
+        traceback.print_exc()
+        sys.stderr.write("preflight: this is a fault in preflight itself, not in your cluster. Please report it.\n")
+        return EXIT_OUR_FAULT

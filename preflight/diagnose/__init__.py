@@ -1,0 +1,1 @@
+"""Pure functions from evidence to findings. Imports neither torch nor the runner."""

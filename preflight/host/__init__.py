@@ -1,0 +1,1 @@
+"""Facts about one machine. Nothing here judges them."""

@@ -1,0 +1,1 @@
+"""Who am I, under torchrun, Slurm, MPI or nothing; handing over to the job."""

@@ -1,0 +1,1 @@
+"""Supervisors, workers, the store between them, and the trials that they run."""

@@ -1,0 +1,95 @@
+"""The `ctx` that a probe gets. Only workers import this."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from preflight.runner.seats import Seat, unpack_layout
+
+
+class Fault(Exception):
+    """A failure whose cause the probe knows."""
+
+    def __init__(self, cause: str, text: str) -> None:
+        super().__init__(text)
+        self.cause = cause
+
+
+class Skip(Exception):
+    """The probe cannot run here."""
+
+
+class Context:
+    """Public: `rank`, `local_rank`, `world_size`, `device`, `step`, `record` and `warn`. The rest may change."""
+
+    def __init__(self, seat: Seat, send: Callable[[dict[str, Any]], None]) -> None:
+        self.seat = seat
+        self.rank = seat.rank
+        self.local_rank = seat.local_rank
+        self.world_size = seat.world_size
+        self.backend = seat.backend
+        self.parameters = seat.parameters
+        self.device = torch.device("cuda", seat.local_rank) if seat.backend == "nccl" else torch.device("cpu")
+        # Far beyond the supervisor's deadline, so that torch's watchdog never destroys the evidence of a hang.
+        self.torch_timeout = timedelta(seconds=max(1800, 10 * seat.timeout))
+        self._send = send
+
+    @contextlib.contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        """Marks a step: a crash or a hang inside it is reported under this name. Entering one counts as progress."""
+        self._send({"event": "enter", "step": str(name)})
+        yield
+        self.synchronize()  # CUDA calls return early; without this a later step would take the blame
+        self._send({"event": "leave"})
+
+    def record(self, name: str, value: Any) -> None:
+        self._send({"event": "record", "name": str(name), "value": value})
+
+    def warn(self, text: str) -> None:
+        self._send({"event": "warn", "text": str(text)})
+
+    def progress(self) -> None:
+        """Tells the supervisor that a long step is still moving."""
+        self._send({"event": "progress"})
+
+    def fault(self, cause: str, text: str) -> Fault:
+        return Fault(cause, text)
+
+    def skip(self, reason: str) -> Skip:
+        return Skip(reason)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda" and torch.cuda.is_initialized():
+            torch.cuda.synchronize(self.device)
+
+    def check(self, what: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float = 0.0) -> None:
+        """Fails with `wrong_result` unless every element is right. `tolerance` is relative to the largest."""
+        if actual.shape != expected.shape:
+            raise Fault("wrong_result", f"{what}: the shape is {list(actual.shape)}, expected {list(expected.shape)}")
+        if torch.equal(actual, expected):
+            return
+        actual, expected = actual.detach().flatten(), expected.detach().flatten()
+        wrong = ~((actual - expected).abs() <= tolerance * expected.abs().max())  # written so that NaN is wrong
+        if wrong.any():
+            first = int(wrong.to(torch.uint8).argmax())
+            raise Fault(
+                "wrong_result",
+                f"{what}: {int(wrong.count_nonzero())} of {wrong.numel()} elements wrong; "
+                f"element {first} is {actual[first].item()}, expected {expected[first].item()}",
+            )
+
+    @cached_property
+    def store(self) -> dist.Store:
+        """A store that only this group of this trial sees."""
+        seat = self.seat
+        client = dist.TCPStore(seat.store_host, seat.store_port, is_master=False, timeout=self.torch_timeout)
+        return dist.PrefixStore(seat.store_prefix, client)
+
+    @cached_property
+    def ranks_by_node(self) -> list[list[int]]:
+        return unpack_layout(self.store.get("layout"))
