@@ -1,0 +1,299 @@
+"""Separate hosts on one Linux machine, with real faults between them and a real Slurm. Needs root.
+
+    with Lab(3) as lab:
+        lab.partition("node2", "node3")
+        subprocess.run(lab.command("node1", ["hostname"]))
+
+A host is a network namespace with its own host name and /etc/hosts, and an eth0 plugged into the lab's switch.
+Files, pids and the clock are shared. There is no DNS, and no route leads out. Besides `nodes` there is a host
+named "head", which runs Slurm's controller: submit from there when a test may break any node.
+"""
+
+import functools
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+HEAD = "head"
+
+_SWITCH = "switch"
+_PROGRAMS = ("ip", "tc", "nft", "unshare", "hostname")
+_SLURM_PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "sbatch", "sinfo")
+_SRUN_PORTS = "61000-61999"  # above the ports that the kernel hands out
+_NEW_CONNECTION = "tcp flags & (syn|ack) == syn"
+_VERDICTS = {"drop": "drop", "reject": "reject with tcp reset"}
+
+
+@functools.cache
+def missing(slurm: bool = False) -> str | None:
+    """Why no lab can be made on this machine, or None."""
+    if os.geteuid() != 0:
+        return "test hosts need root"
+    if absent := [name for name in _PROGRAMS + (_SLURM_PROGRAMS if slurm else ()) if not _find(name)]:
+        return f"test hosts need these programs: {', '.join(absent)}"
+    try:
+        with Lab(1) as lab:
+            lab.block_port("node1", "drop", 1)
+    except (OSError, RuntimeError) as error:
+        return f"test hosts cannot be made here: {error}"
+    return None
+
+
+class Lab:
+    """With `ipv6`, the hosts have no IPv4 address but loopback. Faults add up until `heal`."""
+
+    def __init__(self, hosts: int, ipv6: bool = False) -> None:
+        if not 1 <= hosts <= 250:
+            raise ValueError(f"a lab has 1 to 250 hosts, not {hosts}")
+        self.nodes = [f"node{number}" for number in range(1, hosts + 1)]
+        self.ipv6 = ipv6
+        self._hosts = [*self.nodes, HEAD]
+        self._name = f"preflight{secrets.token_hex(4)}"
+        self._slurm_conf: Path | None = None
+        self._daemons: list[subprocess.Popen[bytes]] = []
+        self._teardown = ExitStack()
+        self._repairs = ExitStack()
+
+    def __enter__(self) -> "Lab":
+        with ExitStack() as self._teardown:
+            # Short, because it holds Unix sockets, and open to all, because a test may submit as another user.
+            self.folder = Path(self._teardown.enter_context(tempfile.TemporaryDirectory(prefix="lab", dir="/run")))
+            self.folder.chmod(0o755)
+            for place in [_SWITCH, *self._hosts]:
+                _call("ip", "netns", "add", self._namespace(place))
+                self._teardown.callback(self._remove, place)
+            for host in self._hosts:
+                self._set_up_names(host)
+                self.ip(host, "link set lo up")
+            self.add_network("eth0", 0)
+            self._teardown = self._teardown.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._teardown.close()
+        for daemon in self._daemons:
+            daemon.wait()
+
+    def address(self, node: str, network: int = 0) -> str:
+        number = 254 if node == HEAD else self.nodes.index(node) + 1
+        # Both ranges are reserved for network tests.
+        return f"2001:2:0:{network + 1}::{number}" if self.ipv6 else f"198.18.{network}.{number}"
+
+    def command(self, node: str, argv: list[str]) -> list[str]:
+        """`argv`, wrapped to run on that host. Each wrapper execs the next, so the pid is the program's."""
+        settings = [f"HOSTNAME={node}", *([f"SLURM_CONF={self._slurm_conf}"] if self._slurm_conf else [])]
+        enter = [_find("ip"), "netns", "exec", self._namespace(node), _find("unshare"), "--uts"]
+        named = ["/bin/sh", "-c", f'{_find("hostname")} "$0" && exec "$@"', node]
+        return ["/usr/bin/env", *settings, *enter, *named, *map(str, argv)]
+
+    def run(self, node: str, argv: list[str]) -> str:
+        """The output of a short command that must succeed."""
+        return _call(*self.command(node, argv))
+
+    def ip(self, node: str, *commands: str) -> None:
+        """Runs `ip` commands on a host."""
+        _call("ip", "-n", self._namespace(node), "-batch", "-", stdin="\n".join(commands))
+
+    def pids(self, node: str) -> list[int]:
+        return [int(pid) for pid in _call("ip", "netns", "pids", self._namespace(node)).split()]
+
+    def kill(self, node: str) -> None:
+        """SIGKILLs all of a host's processes, slurmd included."""
+        deadline = time.monotonic() + 30
+        while pids := self.pids(node):  # again, since one may have forked meanwhile
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"processes {pids} on {node} do not die")
+            for number in (signal.SIGSTOP, signal.SIGKILL):  # stopped first, so that none sees another die
+                for pid in pids:
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, number)
+            time.sleep(0.02)
+
+    def add_network(self, interface: str, network: int) -> None:
+        """Gives every host one more interface, on a switch of its own, with `address(node, network)`."""
+        self.ip(_SWITCH, f"link add br{network} up type bridge mcast_snooping 0")
+        for host in self._hosts:
+            peer = f"peer name {interface} netns {self._namespace(host)}"
+            self.ip(_SWITCH, f"link add {_port(host, network)} up master br{network} type veth {peer}")
+            address = self.address(host, network) + ("/64 nodad" if self.ipv6 else "/24")
+            self.ip(host, f"address add {address} dev {interface}", f"link set {interface} up")
+        # The kernel notes a carrier up to a second late, and until then the interface does not count as running.
+        for host in self._hosts:
+            show = ("ip", "-n", self._namespace(host), "link", "show", interface)
+            _wait_until(lambda show=show: "state UP" in _call(*show), f"{interface} of {host} to come up")
+
+    def start_slurm(self) -> None:
+        """A controller on "head" and a slurmd with 4 CPUs on each node. Their logs are in `folder`."""
+        folder = self.folder
+        (folder / "slurm.conf").write_text(self._slurm_settings())
+        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused, but detecting one fails in here
+        (folder / "munge.key").touch(0o600)
+        (folder / "munge.key").write_bytes(secrets.token_bytes(128))
+        self._slurm_conf = folder / "slurm.conf"
+        files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
+        self._start_daemon(HEAD, "munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
+        _wait_until((folder / "munge.socket").exists, "munged")
+        self._start_daemon(HEAD, "slurmctld", "-D")
+        for node in self.nodes:
+            (folder / node).mkdir()
+            self._start_daemon(node, "slurmd", "-D", "-N", node)
+        idle = ["sinfo", "--noheader", "--Node", "--format=%t"]
+        _wait_until(lambda: self.run(HEAD, idle).split() == ["idle"] * len(self.nodes), "Slurm's nodes")
+
+    def firewall(self, node: str, action: str, open_ports: list[int] | tuple[int, ...] = ()) -> None:
+        """The host takes new TCP connections on `open_ports` and Slurm's own ports only."""
+        ports = ", ".join(map(str, [*open_ports, "6817-6818", _SRUN_PORTS]))
+        self._filter(node, f"{_NEW_CONNECTION} tcp dport != {{ {ports} }} {_VERDICTS[action]}")
+
+    def block_port(self, node: str, action: str, port: int) -> None:
+        self._filter(node, f"{_NEW_CONNECTION} tcp dport {port} {_VERDICTS[action]}")
+
+    def partition(self, a: str, b: str) -> None:
+        """The two hosts hear nothing from each other."""
+        for host, other in ((a, b), (b, a)):
+            self._filter(host, f"{'ip6' if self.ipv6 else 'ip'} saddr {self.address(other)} drop")
+
+    def unplug(self, node: str, network: int = 0) -> None:
+        self.ip(_SWITCH, f"link set {_port(node, network)} down")
+        self._repairs.callback(self.ip, _SWITCH, f"link set {_port(node, network)} up")
+
+    def loopback_name(self, node: str) -> None:
+        """On that host alone, its own name resolves to 127.0.1.1, as Debian's installer arranges."""
+        self._set_name(node, node, "127.0.1.1")
+
+    def forget_name(self, node: str, name: str) -> None:
+        self._set_name(node, name, None)
+
+    def docker_bridge(self, name: str = "docker0") -> None:
+        """Every node gets a running bridge that leads nowhere, all with the same address."""
+        for node in self.nodes:
+            self.ip(
+                node,
+                f"link add {name} up type bridge",
+                f"address add 198.19.0.1/16 dev {name}",
+                f"link add v{name} up master {name} type veth peer name c{name}",  # a container, for a carrier
+                f"link set c{name} addrgenmode none up",
+                f"link set v{name} addrgenmode none",
+                f"address flush dev v{name}",
+            )
+            self._repairs.callback(self.ip, node, f"link delete {name}", f"link delete v{name}")
+        for node in self.nodes:
+            show = ("ip", "-n", self._namespace(node), "link", "show", name)
+            _wait_until(lambda show=show: "state UP" in _call(*show), f"{name} of {node} to come up")
+
+    def mtu_black_hole(self, node: str) -> None:
+        """Every host sends 9000-byte packets, and this one's switch port silently drops those over 1500."""
+        for host in self._hosts:
+            # With segmentation offload, a large write would cross a veth of any MTU in one piece.
+            self.ip(host, "link set eth0 mtu 9000 gso_max_segs 1")
+            self._repairs.callback(self.ip, host, "link set eth0 mtu 1500 gso_max_segs 65535")
+            self.ip(_SWITCH, f"link set {_port(host)} mtu {1500 if host == node else 9000}")
+            self._repairs.callback(self.ip, _SWITCH, f"link set {_port(host)} mtu 1500")
+
+    def limit_rate(self, node: str, rate: str) -> None:
+        """Limits the host's link, both ways, to a rate such as "100mbit"."""
+        for place, device in ((node, "eth0"), (_SWITCH, _port(node))):
+            qdisc = ("tc", "-n", self._namespace(place), "qdisc", "replace", "dev", device, "root")
+            _call(*qdisc, "tbf", "rate", rate, "burst", "128kb", "latency", "100ms")
+            self._repairs.callback(_call, *qdisc, "noqueue")
+
+    def heal(self) -> None:
+        """Undoes every fault but `kill`."""
+        self._repairs.close()
+
+    def _namespace(self, place: str) -> str:
+        if place != _SWITCH and place not in self._hosts:
+            raise ValueError(f"the lab has no host {place!r}")
+        return f"{self._name}-{place}"
+
+    def _etc(self, host: str) -> Path:
+        """`ip netns exec` mounts each file in here over its namesake in /etc."""
+        return Path("/etc/netns", self._namespace(host))
+
+    def _remove(self, place: str) -> None:
+        self.kill(place)
+        _call("ip", "netns", "delete", self._namespace(place))
+        shutil.rmtree(self._etc(place), ignore_errors=True)
+
+    def _set_up_names(self, host: str) -> None:
+        etc = self._etc(host)
+        etc.mkdir(parents=True)
+        table = ["127.0.0.1 localhost", "::1 ip6-localhost", *(f"{self.address(name)} {name}" for name in self._hosts)]
+        (etc / "hosts").write_text("\n".join(table) + "\n")
+        (etc / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
+        (etc / "resolv.conf").write_text("nameserver 127.0.0.1\n")
+
+    def _set_name(self, host: str, name: str, address: str | None) -> None:
+        file = self._etc(host) / "hosts"  # rewritten in place, so that running processes see the change
+        before = file.read_text()
+        lines = [line for line in before.splitlines() if line.split()[1] != name]
+        file.write_text("\n".join(lines + ([f"{address} {name}"] if address else [])) + "\n")
+        self._repairs.callback(file.write_text, before)
+
+    def _filter(self, host: str, rule: str) -> None:
+        nft = ("ip", "netns", "exec", self._namespace(host), _find("nft"))
+        chain = f"chain input {{ type filter hook input priority 0; iifname eth0 {rule}; }}"
+        _call(*nft, "--file", "-", stdin=f"table inet faults {{\n{chain}\n}}\n")
+        self._repairs.callback(_call, *nft, "flush", "ruleset")
+
+    def _start_daemon(self, host: str, program: str, *arguments: str) -> None:
+        with (self.folder / f"{program}.{host}.log").open("w") as log:
+            command = self.command(host, [_find(program), *arguments])
+            quiet = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            self._daemons.append(subprocess.Popen(command, **quiet, start_new_session=True))
+
+    def _slurm_settings(self) -> str:
+        settings = {
+            "ClusterName": self._name,
+            "SlurmctldHost": f"{HEAD}({self.address(HEAD)})",
+            "SlurmUser": "root",
+            "AuthInfo": f"socket={self.folder}/munge.socket,cred_expire=10",  # a requeued job waits this long
+            "StateSaveLocation": self.folder / "state",
+            "SlurmctldPidFile": self.folder / "slurmctld.pid",
+            "SlurmdPidFile": self.folder / "%n.pid",
+            "SlurmdSpoolDir": self.folder / "%n",
+            "SrunPortRange": _SRUN_PORTS,
+            "ProctrackType": "proctrack/linuxproc",
+            "TaskPlugin": "task/none",
+            "MpiDefault": "none",
+            "MailProg": "/bin/true",
+            "SelectType": "select/cons_tres",
+            "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
+            "SlurmdParameters": "config_overrides",
+            "ReturnToService": 2,
+            "KillWait": 5,
+            **({"CommunicationParameters": "EnableIPv6,DisableIPv4"} if self.ipv6 else {}),
+        }
+        lines = [f"{key}={value}" for key, value in settings.items()]
+        lines += [f"NodeName={node} NodeAddr={self.address(node)} CPUs=4" for node in self.nodes]
+        return "\n".join([*lines, "PartitionName=lab Nodes=ALL Default=YES", ""])
+
+
+def _port(host: str, network: int = 0) -> str:
+    return f"{host}.{network}"
+
+
+def _find(program: str) -> str:
+    """Its full path, so that a command works with any PATH, or "" if it is not installed."""
+    return shutil.which(program, path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin:/usr/bin:/bin") or ""
+
+
+def _call(program: str, *arguments: str, stdin: str = "") -> str:
+    done = subprocess.run([_find(program), *arguments], input=stdin, capture_output=True, text=True, timeout=120)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join([program, *arguments])} {stdin} exited {done.returncode}: {done.stderr.strip()}")
+    return done.stdout
+
+
+def _wait_until(condition, what: str) -> None:
+    deadline = time.monotonic() + 90
+    while not condition():
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"waited in vain for {what}")
+        time.sleep(0.05)
