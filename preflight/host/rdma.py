@@ -1,0 +1,68 @@
+"""InfiniBand and RoCE ports, as sysfs shows them."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from preflight.host import sysfs
+from preflight.host.sysfs import ROOT
+
+# Only counters that stand still on a sound link. Discards and retransmissions also rise under mere congestion.
+_ERROR_COUNTERS = (
+    "symbol_error",
+    "link_downed",
+    "link_error_recovery",
+    "port_rcv_errors",
+    "local_link_integrity_errors",
+    "excessive_buffer_overrun_errors",
+)
+_PEER_MEMORY = {
+    "sys/module/nvidia_peermem/version": "nvidia_peermem",
+    "sys/kernel/mm/memory_peers/nv_mem/version": "nv_peer_mem",
+    "sys/kernel/mm/memory_peers/nv_mem_nc/version": "nv_peer_mem",
+}
+
+
+def ports(root: Path = ROOT) -> list[dict[str, Any]]:
+    """Every port. A value that cannot be read is None, and a counter that cannot be read is left out."""
+    return [
+        {
+            "device": device.name,
+            "port": int(port.name),
+            "state": _name(port / "state"),
+            "physical_state": _name(port / "phys_state"),
+            "rate_gbps": _rate(port / "rate"),
+            "link_layer": sysfs.text(port / "link_layer"),
+            "firmware": sysfs.text(device / "fw_ver"),
+            "accessible": _accessible(device, root),
+            "counters": {
+                name: value for name in _ERROR_COUNTERS if (value := sysfs.number(port / "counters" / name)) is not None
+            },
+        }
+        for device in sysfs.children(root / "sys/class/infiniband")
+        for port in sysfs.children(device / "ports")
+        if port.name.isdecimal()
+    ]
+
+
+def peer_memory_module(root: Path = ROOT) -> str | None:
+    """The kernel module for GPUDirect RDMA. Without one it may still work, through DMA-BUF; NCCL's log tells."""
+    return next((module for path, module in _PEER_MEMORY.items() if sysfs.text(root / path) is not None), None)
+
+
+def _name(path: Path) -> str | None:
+    """ "4: ACTIVE" gives "ACTIVE"."""
+    return (sysfs.text(path) or "").rpartition(": ")[2] or None
+
+
+def _rate(path: Path) -> float | None:
+    match = re.match(r"(\d+(?:\.\d+)?) Gb/sec", sysfs.text(path) or "")
+    return float(match[1]) if match else None
+
+
+def _accessible(device: Path, root: Path) -> bool:
+    """A container sees the host's adapters in sysfs even when it was given none."""
+    names = [verbs.name for verbs in sysfs.children(device / "device/infiniband_verbs")]
+    files = [file for file in sysfs.children(root / "dev/infiniband") if file.name.startswith("uverbs")]
+    return any(os.access(file, os.R_OK | os.W_OK) for file in files if file.name in names or not names)
