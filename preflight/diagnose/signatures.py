@@ -1,0 +1,56 @@
+"""Recognises the messages of signature_table.py, for the live run and for `explain`."""
+
+import functools
+import re
+from collections.abc import Iterable
+
+from preflight.diagnose.signature_table import SIGNATURES, Kind, Signature
+
+__all__ = ["SIGNATURES", "Kind", "Signature", "classify", "hint_for", "leading_text", "recognise", "search"]
+
+_LONGEST_MESSAGE = 1000  # how far a pattern may read, which keeps `.*` cheap on any line
+_LITERAL = re.compile(r"(?:(?:\\\W|[^\\.^$*+?{[(|])(?![*?{]))*")
+
+
+def classify(text: str) -> Signature | None:
+    """The most telling signature in an exception's message or a few lines of output."""
+    found = [signature for line in text.splitlines() if (signature := recognise(line))]
+    best = min((signature for signature in found if signature.kind < Kind.HINT), key=_kind, default=None)
+    return best and (hint_for(best.cause, found) or best)
+
+
+def hint_for(cause: str, seen: Iterable[Signature]) -> Signature | None:
+    """The warning, if any, that says more about a failure than its own error does."""
+    return min((signature for signature in seen if cause in signature.explains), key=SIGNATURES.index, default=None)
+
+
+def recognise(line: str) -> Signature | None:
+    """The signature of one line. A pattern is compiled only when its leading text turns up."""
+    for text, pattern, signature in _forms():
+        if text in line and search(pattern, line):
+            return signature
+    return None
+
+
+def search(pattern: str, line: str) -> re.Match[str] | None:
+    start = line.find(leading_text(pattern))
+    return _compile(pattern).search(line, start, start + _LONGEST_MESSAGE) if start >= 0 else None
+
+
+@functools.cache
+def leading_text(pattern: str) -> str:
+    """The literal text that every match of the pattern begins with."""
+    literal = _LITERAL.match(pattern)
+    return literal[0].replace("\\", "") if literal else ""
+
+
+@functools.cache
+def _forms() -> list[tuple[str, str, Signature]]:
+    return [(leading_text(pattern), pattern, signature) for signature in SIGNATURES for pattern in signature.forms]
+
+
+def _kind(signature: Signature) -> Kind:
+    return signature.kind
+
+
+_compile = functools.cache(re.compile)
