@@ -1,0 +1,74 @@
+"""The variables that steer torch, NCCL and gloo, as those libraries will see them, with no secret among them."""
+
+import os
+import pwd
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+MASK = "***"
+_RECORDED = re.compile(
+    r"(NCCL|RCCL|GLOO|TORCH|PYTORCH|OFI_NCCL|FI|UCX)_\w+"
+    r"|CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|DEVICE_MAX_CONNECTIONS|LAUNCH_BLOCKING|MODULE_LOADING)"
+    r"|ROCR_VISIBLE_DEVICES|LD_PRELOAD|LD_LIBRARY_PATH|USE_LIBUV"
+)
+# An InfiniBand partition key is an index, not a secret.
+_SECRET = re.compile(r"(?<!_P)KEY|TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|AUTH(?!OR)", re.IGNORECASE)
+_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]{1,200}:[^/@\s]{1,400}(?=@)")
+_SHORTEST_SECRET = 6  # masking "1" or "false" wherever it occurs would ruin the evidence
+
+
+def effective(environ: Mapping[str, str], nccl_version: str | None = None) -> dict[str, str]:
+    """The environment over NCCL's config files. NCCL loads those behind Python's back."""
+    merged: dict[str, str] = {}
+    for path in reversed(_config_files(environ, nccl_version)):
+        merged |= _read_config(path)
+    merged |= environ
+    return {name: MASK if _SECRET.search(name) else merged[name] for name in sorted(filter(_RECORDED.fullmatch, merged))}
+
+
+def _config_files(environ: Mapping[str, str], nccl_version: str | None) -> list[Path]:
+    version = tuple(map(int, re.findall(r"\d+", nccl_version or "2.28")))
+    if environ.get("NCCL_CONF_FILE") and version >= (2, 23):
+        own = Path(environ["NCCL_CONF_FILE"])
+    else:
+        own = Path((version >= (2, 30) and environ.get("HOME")) or account()[1], ".nccl.conf")
+    return [own, Path("/etc/nccl.conf")]
+
+
+def _read_config(path: Path) -> dict[str, str]:
+    """As NCCL reads it: nothing is trimmed, and the first value of a name stands."""
+    try:
+        lines = path.read_bytes().decode(errors="replace").split("\n")
+    except OSError:
+        return {}
+    return dict(line.split("=", 1) for line in reversed(lines) if "=" in line and not line.startswith("#"))
+
+
+def account() -> tuple[str, str]:
+    """The user's name and home. A container may have no passwd entry for them."""
+    try:
+        entry = pwd.getpwuid(os.getuid())
+    except KeyError:
+        return str(os.getuid()), os.environ.get("HOME", "/")
+    return entry.pw_name, entry.pw_dir
+
+
+class Scrubber:
+    """Removes the values of secret-looking variables from whatever a worker prints or reports."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        lines = (line for name, value in environ.items() if _SECRET.search(name) for line in value.splitlines())
+        self._secrets = sorted({line for line in lines if len(line) >= _SHORTEST_SECRET}, key=len, reverse=True)
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, str):
+            for secret in self._secrets:
+                value = value.replace(secret, MASK)
+            return _URL_LOGIN.sub(MASK, value) if "://" in value else value
+        if isinstance(value, list):
+            return [self(item) for item in value]
+        if isinstance(value, dict):
+            return {key: self(item) for key, item in value.items()}
+        return value

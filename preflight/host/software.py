@@ -1,0 +1,48 @@
+"""The versions that this process really runs."""
+
+import ctypes
+import platform
+import re
+from pathlib import Path
+
+
+def versions() -> dict[str, str | None]:
+    import torch
+
+    return {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "nccl": _nccl_version(),
+    }
+
+
+def torch_release() -> tuple[int, ...]:
+    """Major and minor, so that a vendor's "2.8.0a0+5228986" counts as 2.8."""
+    import torch
+
+    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+
+
+def nccl_library() -> str | None:
+    """The path of the libnccl mapped into this process. A preloaded one wins over torch's own."""
+    mapped = list(dict.fromkeys(re.findall(r" (/.*/libnccl\.so[.\d]*)$", Path("/proc/self/maps").read_text(), re.M)))
+    if len(mapped) > 1 and (preloaded := getattr(ctypes.CDLL(None), "ncclGetVersion", None)):
+        mapped.sort(key=lambda path: _address(ctypes.CDLL(path).ncclGetVersion) != _address(preloaded))
+    return mapped[0] if mapped else None
+
+
+def _address(function: ctypes._CFuncPtr) -> int | None:  # type: ignore[name-defined]
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+def _nccl_version() -> str | None:
+    import torch
+
+    if library := nccl_library():
+        code = ctypes.c_int()
+        ctypes.CDLL(library).ncclGetVersion(ctypes.byref(code))
+        return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+    if torch.distributed.is_nccl_available():  # linked statically, so the build-time version is the true one
+        return ".".join(map(str, torch.cuda.nccl.version()[:3]))
+    return None
