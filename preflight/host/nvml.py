@@ -5,7 +5,7 @@ Each call is guarded by itself: what a GPU or a driver does not support is None,
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,11 +21,12 @@ except ImportError:  # a bare clone may run where only torch is installed
 # Numbers from nvml.h, since an older pynvml lacks some of the names.
 _INIT_ERRORS = {9: "driver_not_loaded", 12: "no_library", 18: "version_mismatch"}
 _DEVICE_ERRORS = {15: "lost", 16: "reset_required"}
+_UNKNOWN_ERROR = 999
 _SLOWDOWNS = {0x8: "hardware", 0x20: "software thermal", 0x40: "hardware thermal", 0x80: "power brake"}
 _COMPUTE_MODES = {0: "default", 2: "prohibited", 3: "exclusive"}
 _FABRIC_STATES = {1: "not started", 2: "in progress", 3: "ready"}
 _RECOVERY_ACTIONS = {0: "none", 1: "reset", 2: "reboot", 3: "drain", 4: "reset", 5: "imex", 6: "reset", 7: "reboot"}
-_RECOVERY_ACTION_FIELD = 230
+_RECOVERY_ACTION_FIELD, _NVLINK_SPEED_FIELD = 230, 90
 _UNCORRECTED, _SINCE_DRIVER_LOAD = 1, 0
 _MOST_NVLINKS = 36
 _MOST_PROCESSES = 4
@@ -49,7 +50,13 @@ def driver() -> Driver:
 def survey() -> list[dict[str, Any]]:
     """Every GPU that NVML shows. CUDA_VISIBLE_DEVICES hides none from it, but a cgroup does."""
     with _session() as problem:
-        return [] if problem else [_Gpu(index).describe() for index in _indices()]
+        found = [] if problem else [gpu.describe() for gpu in _gpus()]
+    # A lost GPU does not tell its address, but the bus may.
+    nameless = [gpu for gpu in found if not gpu["pci"]]
+    unclaimed = pci.nvidia_gpus().keys() - {gpu["pci"] for gpu in found}
+    if len(nameless) == len(unclaimed) == 1:
+        nameless[0]["pci"] = unclaimed.pop()
+    return found
 
 
 def describe(uuid: str | None, address: str | None) -> dict[str, Any]:
@@ -57,19 +64,18 @@ def describe(uuid: str | None, address: str | None) -> dict[str, Any]:
     with _session() as problem:
         if problem:
             return {}
-        gpus = [_Gpu(index) for index in _indices()]
-        if uuid and (instance := _Asker()("nvmlDeviceGetHandleByUUID", uuid.replace("GPU-", "MIG-"))):
-            parent = _Asker()("nvmlDeviceGetDeviceHandleFromMigDeviceHandle", instance)
-            uuid = parent and _Asker()("nvmlDeviceGetUUID", parent)
+        gpus = _gpus()
         found = next((gpu for gpu in gpus if uuid and gpu.get("UUID") == uuid), None)
+        # A MIG instance has a UUID of its own, and its parent's address.
         found = found or next((gpu for gpu in gpus if address and gpu.address() == address), None)
         return found.describe() if found else {}
 
 
-def strain(uuid: str | None) -> dict[str, Any]:
-    """What can be judged only while the GPU works. These are few calls, so that it still does."""
+@contextlib.contextmanager
+def watching(uuid: str | None) -> Iterator[Callable[[], dict[str, Any]]]:
+    """Yields a quick reader of what can be judged only while the GPU works. Starting NVML is the slow part."""
     with _session() as problem:
-        return {} if problem or not uuid else _Gpu(uuid).strain()
+        yield dict if problem or not uuid else _Gpu(uuid).strain
 
 
 @contextlib.contextmanager
@@ -89,19 +95,22 @@ def _session() -> Iterator[str | None]:
         _Asker()("nvmlShutdown")
 
 
-def _indices() -> range:
-    return range(_Asker()("nvmlDeviceGetCount") or 0)
+def _gpus() -> list["_Gpu"]:
+    every = (_Gpu(index) for index in range(_Asker()("nvmlDeviceGetCount") or 0))
+    return [gpu for gpu in every if gpu.is_ours]
 
 
 class _Asker:
     """Calls pynvml by name, and remembers an error which says that the GPU itself is broken."""
 
     error: str | None = None
+    last_code: int | None = None
 
     def __call__(self, function: str, *arguments: Any) -> Any:
         try:
             answer = getattr(pynvml, function, lambda *_: None)(*arguments)
         except pynvml.NVMLError as error:
+            self.last_code = error.value
             self.error = self.error or _DEVICE_ERRORS.get(error.value)
             return None
         except UnicodeDecodeError:  # some drivers under WSL answer with garbage
@@ -113,6 +122,9 @@ class _Gpu:
     def __init__(self, key: int | str) -> None:
         self._ask = _Asker()
         self._handle = self._ask(f"nvmlDeviceGetHandleBy{'Index' if isinstance(key, int) else 'UUID'}", key)
+        if self._ask.last_code == _UNKNOWN_ERROR:  # how many drivers answer for a GPU that has fallen off the bus
+            self._ask.error = "lost"
+        self.is_ours = self._handle is not None or self._ask.error is not None  # else we have no permission
 
     def get(self, what: str, *arguments: Any) -> Any:
         return None if self._handle is None else self._ask(f"nvmlDeviceGet{what}", self._handle, *arguments)
@@ -141,12 +153,13 @@ class _Gpu:
             "uncorrected_ecc_errors": self.get("TotalEccErrors", _UNCORRECTED, _SINCE_DRIVER_LOAD),
             "remap_pending": None if remap_pending is None else bool(remap_pending),
             "remap_failed": None if remap_failed is None else bool(remap_failed),
-            "recovery_action": self._recovery_action(),
+            "recovery_action": _RECOVERY_ACTIONS.get(self._field(_RECOVERY_ACTION_FIELD)),
             "pcie_max_width": self.get("MaxPcieLinkWidth"),
             "pcie_slot_width": pci.slot_width(address) if address else None,
             "pcie_max_generation": self.get("MaxPcieLinkGeneration"),
             "pcie_replays": self.get("PcieReplayCounter"),
             "nvlinks": None if set(links) == {None} else sum(filter(None, links)),
+            "nvlink_mb_per_second": self._field(_NVLINK_SPEED_FIELD),  # of each link
             "fabric": self._fabric(),
         }
         return facts | {"error": self._ask.error}
@@ -170,9 +183,9 @@ class _Gpu:
         largest = sorted(running, key=lambda process: -(process.usedGpuMemory or 0))[:_MOST_PROCESSES]
         return [{"pid": one.pid, "memory_bytes": one.usedGpuMemory} | _owner(one.pid) for one in largest]
 
-    def _recovery_action(self) -> str | None:
-        fields = self.get("FieldValues", [_RECOVERY_ACTION_FIELD])
-        return _RECOVERY_ACTIONS.get(fields[0].value.uiVal) if fields and fields[0].nvmlReturn == 0 else None
+    def _field(self, number: int) -> Any:
+        fields = self.get("FieldValues", [number])
+        return fields[0].value.uiVal if fields and fields[0].nvmlReturn == 0 else None
 
     def _fabric(self) -> str | None:
         """How far Fabric Manager has got with this GPU. None without NVSwitch, and before Hopper."""

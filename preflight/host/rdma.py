@@ -17,6 +17,7 @@ _ERROR_COUNTERS = (
     "local_link_integrity_errors",
     "excessive_buffer_overrun_errors",
 )
+_CAP_IPC_LOCK = 14
 _PEER_MEMORY = {
     "sys/module/nvidia_peermem/version": "nvidia_peermem",
     "sys/kernel/mm/memory_peers/nv_mem/version": "nv_peer_mem",
@@ -49,6 +50,12 @@ def ports(root: Path = ROOT) -> list[dict[str, Any]]:
 def peer_memory_module(root: Path = ROOT) -> str | None:
     """The kernel module for GPUDirect RDMA. Without one it may still work, through DMA-BUF; NCCL's log tells."""
     return next((module for path, module in _PEER_MEMORY.items() if sysfs.text(root / path) is not None), None)
+
+
+def may_lock_any_amount(root: Path = ROOT) -> bool:
+    """CAP_IPC_LOCK lifts the limit on locked memory, and is how Kubernetes pods usually get RDMA."""
+    match = re.search(r"^CapEff:\s*([0-9a-f]+)$", sysfs.text(root / "proc/self/status") or "", re.MULTILINE)
+    return bool(match and int(match[1], 16) >> _CAP_IPC_LOCK & 1)
 
 
 def _name(path: Path) -> str | None:

@@ -1,0 +1,127 @@
+"""Judges the device layer: a GPU for each rank, as many on each node, and the health of GPUs and RDMA ports."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from preflight.diagnose import gpu_health, rdma_ports
+from preflight.diagnose.evidence import Judgement, LayerEvidence, RankEvidence
+from preflight.diagnose.gpu_words import name_gpu
+from preflight.diagnose.used_gpus import UsedGpu, first_lines, used_gpus, usual
+from preflight.report.model import Finding
+from preflight.words import count, name_nodes, name_ranks
+
+_Sharers = list[RankEvidence]
+
+
+def judge(evidence: LayerEvidence) -> Judgement:
+    if evidence.backend != "nccl":
+        return Judgement(detail="CPU copy and matmul correct")
+    gpus = used_gpus(evidence)
+    judgement = gpu_health.judge(evidence, gpus)
+    if refused := _refused_by_nccl(evidence):
+        judgement.failures.append(_sharing(refused, "which NCCL does not allow", _advice_on_sharing(refused)))
+    elif shared := _shared(evidence):
+        advice = ["Start one rank per GPU, unless this is meant. Speeds measured on a shared GPU say little."]
+        judgement.warnings.append(_sharing(shared, "which NCCL permits with these settings", advice))
+    judgement.warnings += [*_short_of_gpus(evidence, gpus), *rdma_ports.warnings(evidence)]
+    judgement.notes += _unchecked(evidence, gpus)
+    models = Counter(gpu.model or "GPU" for gpu in gpus)
+    judgement.detail = ", ".join(f"{number} x {model}" for model, number in models.most_common(3))
+    judgement.detail += ", ..." if len(models) > 3 else ""
+    return judgement
+
+
+def _refused_by_nccl(evidence: LayerEvidence) -> list[_Sharers]:
+    """By NCCL's own rule: the same host, and the same PCI address or, since 2.30, the same UUID."""
+    groups: dict[object, _Sharers] = defaultdict(list)
+    for rank, gpu in evidence.recorded("gpu"):
+        environment = evidence.environments.get(rank.node, {})
+        settings, version = environment.get("settings") or {}, _nccl_version(environment)
+        if version >= (2, 30) and settings.get("NCCL_MULTI_RANK_GPU_ENABLE", "0") != "0":
+            continue
+        if identity := gpu.get("pci") if (2, 0) <= version < (2, 30) else gpu.get("instance"):
+            groups[gpu.get("nccl_host"), identity].append(rank)
+    return [ranks for ranks in groups.values() if len(ranks) > 1]
+
+
+def _nccl_version(environment: dict[str, Any]) -> tuple[int, ...]:
+    match = re.match(r"(\d+)\.(\d+)", str(environment.get("nccl")))
+    return tuple(map(int, match.groups())) if match else ()
+
+
+def _shared(evidence: LayerEvidence) -> list[_Sharers]:
+    """Across nodes too: two pods can be given one GPU."""
+    groups: dict[str, _Sharers] = defaultdict(list)
+    for rank, gpu in evidence.recorded("gpu"):
+        if gpu.get("instance"):
+            groups[gpu["instance"]].append(rank)
+    return [ranks for ranks in groups.values() if len(ranks) > 1]
+
+
+def _sharing(groups: list[_Sharers], verdict: str, advice: list[str]) -> Finding:
+    lines = [
+        f"{name_ranks([rank.rank for rank in ranks])} on {name_nodes({rank.node for rank in ranks})} "
+        f"share {name_gpu(ranks[0].records['gpu'])}"
+        for ranks in groups
+    ]
+    ranks = [rank for group in groups for rank in group]
+    nodes = list(dict.fromkeys(rank.node for rank in ranks))
+    what = lines[0] if len(lines) == 1 else f"{len(ranks)} ranks on {name_nodes(nodes)} share {len(groups)} GPUs"
+    return Finding(
+        "device",
+        "duplicate_gpu",
+        f"{what}, {verdict}",
+        ranks=sorted(rank.rank for rank in ranks),
+        nodes=nodes,
+        evidence=first_lines(lines) if len(lines) > 1 else [],
+        advice=advice,
+    )
+
+
+def _advice_on_sharing(groups: list[_Sharers]) -> list[str]:
+    gpus = [rank.records["gpu"] for rank in groups[0]]
+    if len({gpu.get("uuid") for gpu in gpus}) > 1:
+        return ["These GPUs differ, but NCCL takes their nodes for one. Unset NCCL_HOSTID, or give each its own."]
+    if len({gpu.get("instance") for gpu in gpus}) > 1:
+        return ["Before 2.30, NCCL takes MIG instances of one GPU for the same device. Use whole GPUs."]
+    return ["Start at most one rank per GPU, and check that CUDA_VISIBLE_DEVICES shows each node's ranks enough."]
+
+
+def _short_of_gpus(evidence: LayerEvidence, gpus: list[UsedGpu]) -> Iterator[Finding]:
+    seen: dict[str, dict[object, str]] = defaultdict(dict)  # by node: the model at each address
+    for node in evidence.nodes:
+        for facts in evidence.environments.get(node, {}).get("gpus") or []:
+            seen[node][facts.get("pci") or id(facts)] = facts.get("model") or ""  # a lost one has its own finding
+    for gpu in gpus:  # with a cgroup for each task, the node's first rank sees only its own
+        if gpu.facts.get("pci"):
+            seen[gpu.node][gpu.facts["pci"]] = gpu.model
+    unfinished = {rank.node for rank in evidence.ranks if rank.state != "done"}
+    like: dict[str, list[str]] = defaultdict(list)
+    for node, models in seen.items():
+        if node not in unfinished:
+            like[max(models.values())].append(node)
+
+    lines = {}
+    for nodes in like.values():
+        on_bus = {node: evidence.environments.get(node, {}).get("gpus_on_bus") or 0 for node in nodes}
+        most, most_on_bus = usual(len(seen[node]) for node in nodes), usual(on_bus.values())
+        for node in nodes:
+            granted = evidence.environments.get(node, {}).get("gpus_granted")
+            is_part_of_a_full_node = granted is not None and granted <= len(seen[node]) and on_bus[node] >= most_on_bus
+            if len(seen[node]) < most and not is_part_of_a_full_node:
+                bus = f" ({on_bus[node]} on its PCI bus)" if on_bus[node] else ""
+                lines[node] = f"{node} shows {count(len(seen[node]), 'GPU')}{bus}, where its peers show {most}"
+    if lines:
+        several = len(lines) > 1
+        summary = f"{name_nodes(lines)} show fewer GPUs than their peers" if several else next(iter(lines.values()))
+        details = first_lines(list(lines.values())) if several else []
+        yield Finding("device", "gpu_count_mismatch", summary, nodes=list(lines), evidence=details)
+
+
+def _unchecked(evidence: LayerEvidence, gpus: list[UsedGpu]) -> Iterator[str]:
+    if blind := {gpu.node for gpu in gpus if "memory_bytes" not in gpu.facts and not gpu.facts.get("mig")}:
+        problems = {evidence.environments.get(node, {}).get("nvml_problem") for node in blind}
+        why = "nvidia-ml-py is not installed" if problems == {"no_pynvml"} else "NVML did not answer"
+        yield f"GPU health was not read on {name_nodes(blind)}: {why}."

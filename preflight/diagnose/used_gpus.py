@@ -1,0 +1,67 @@
+"""The GPUs that a job's ranks were bound to, and findings about them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from preflight.diagnose.evidence import LayerEvidence, RankEvidence
+from preflight.diagnose.gpu_words import name_gpu
+from preflight.report.model import Finding, Gpu
+from preflight.words import name_nodes
+
+_MOST_LINES = 8
+
+
+@dataclass(eq=False)
+class UsedGpu:
+    node: str
+    facts: dict[str, Any]  # see host/cuda.py: describe
+    ranks: list[RankEvidence] = field(default_factory=list)  # more than one where they share it
+
+    @property
+    def model(self) -> str:
+        return str(self.facts.get("model") or "")
+
+    @property
+    def rounds(self) -> list[dict[str, Any]]:
+        """Each time that it was timed and watched under load."""
+        return list(self.ranks[0].records.get("rounds", []))
+
+    def __str__(self) -> str:
+        return f"{name_gpu(self.facts)} on {self.node}"
+
+
+def used_gpus(evidence: LayerEvidence) -> list[UsedGpu]:
+    found: dict[tuple[str, object], UsedGpu] = {}
+    for rank, facts in evidence.recorded("gpu"):
+        key = rank.node, facts.get("instance") or rank.rank
+        found.setdefault(key, UsedGpu(rank.node, facts)).ranks.append(rank)
+    return list(found.values())
+
+
+def finding_about(cause: str, troubles: dict[UsedGpu, str], of_several: str) -> Finding:
+    """One finding for all the GPUs. `troubles` continues each one's name, and `of_several` continues "3 GPUs"."""
+    lines = [f"{gpu} {trouble}" for gpu, trouble in troubles.items()]
+    nodes = list(dict.fromkeys(gpu.node for gpu in troubles))
+    return Finding(
+        "device",
+        cause,
+        lines[0] if len(lines) == 1 else f"{len(lines)} GPUs on {name_nodes(nodes)} {of_several}",
+        ranks=sorted(rank.rank for gpu in troubles for rank in gpu.ranks),
+        nodes=nodes,
+        evidence=first_lines(lines) if len(lines) > 1 else [],
+        gpus=[Gpu(gpu.node, *map(gpu.facts.get, ("uuid", "pci", "serial", "model"))) for gpu in troubles],
+    )
+
+
+def first_lines(lines: list[str]) -> list[str]:
+    if len(lines) <= _MOST_LINES:
+        return lines
+    return [*lines[: _MOST_LINES - 1], f"and {len(lines) - _MOST_LINES + 1} more"]
+
+
+def usual(values: Iterable[float]) -> float:
+    """The commonest value, and of those the largest, since faults take things away."""
+    counts = Counter(values)
+    return max(counts, key=lambda value: (counts[value], value), default=0)
