@@ -1,0 +1,284 @@
+"""What each network fault is called, whom it is charged to, and what to do about it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from preflight.diagnose.evidence import LayerEvidence
+from preflight.diagnose.network_facts import SETTINGS, Dial, Survey
+from preflight.diagnose.network_paths import Pair, Paths
+from preflight.hostlist import natural_key
+from preflight.report.model import Finding, Workaround
+from preflight.words import count, name_nodes, shorten
+
+Dials = dict[Pair, Dial]
+
+_MOST_LINES = 4
+_MOST_LINKS = 256
+_OUTCOMES = {
+    "refused": "connection refused",
+    "timeout": "no reply",
+    "no_route": "no route to host",
+    "stalled": "connected, then stalled",
+    "stranger": "something else answered",
+    "silent": "connected, but no answer",
+}
+
+
+@dataclass
+class Scene:
+    evidence: LayerEvidence
+    surveys: dict[str, Survey]
+
+    @cached_property
+    def size(self) -> int:
+        return len(self.evidence.nodes)
+
+    @property
+    def alone(self) -> bool:
+        return self.size == 1
+
+    @property
+    def backend(self) -> str:
+        return "NCCL" if self.evidence.backend == "nccl" else "gloo"
+
+    @property
+    def setting(self) -> str:
+        return SETTINGS[self.evidence.backend]
+
+    @cached_property
+    def common_interface(self) -> str | None:
+        """One that connects on every node: for choice the one that most use already, else the fastest."""
+        surveys = self.surveys.values()
+        names = Counter(name for survey in surveys for name in survey.connecting)
+        in_use = Counter(address.interface for survey in surveys for address in survey.choice.addresses)
+        described = self.evidence.environments.get(next(iter(self.surveys), ""), {}).get("interfaces") or []
+        speeds = {interface["name"]: interface.get("speed_mbps") or 0 for interface in described}
+        common = [name for name, nodes in names.items() if nodes == self.size]
+        return max(common, key=lambda name: (in_use[name], speeds.get(name, 0)), default=None)
+
+    def finding(self, cause: str, summary: str, nodes: Iterable[str], **more: Any) -> Finding:
+        named = _sorted(nodes)
+        return Finding(self.evidence.layer, cause, summary, self.evidence.ranks_on(named), named, **more)
+
+    def origin(self, node: str) -> str:
+        choice = self.surveys[node].choice
+        return {
+            "setting": f"{self.setting}={choice.value}",
+            "comm_id": f"NCCL_COMM_ID={choice.value}",
+            "hostname": f"{self.setting} is unset, so gloo takes the address of the host name",
+            "unresolved": f"{self.setting} is unset, and the host name resolves to no address of the node",
+            "default": f"{self.setting} is unset, so NCCL takes the first likely interface, whatever the routes say",
+        }[choice.origin]
+
+
+def missing_interface(scene: Scene, nodes: list[str]) -> Finding:
+    def has(node: str) -> str:
+        names = [each.interface + ("" if each.running else " (down)") for each in scene.surveys[node].interfaces]
+        return f"interfaces with an address: {shorten(', '.join(names), 200) or 'none'}"
+
+    choice = scene.surveys[nodes[0]].choice
+    given = f", with {scene.origin(nodes[0])}" if choice.origin in ("setting", "comm_id") else ""
+    summary = f"{scene.backend} finds no interface to listen on for {name_nodes(nodes)}{given}"
+    evidence = _by_node(nodes, lambda node: scene.surveys[node].choice.missing or "") + _by_node(nodes, has)
+    finding = _misconfigured(scene, "wrong_interface", summary, nodes, evidence)
+    if scene.backend == "gloo" and choice.value.startswith(("^", "=")):
+        finding.advice.append("gloo takes exact names only, not NCCL's prefixes, `^` or `=`.")
+    return finding
+
+
+def loopback_hostname(scene: Scene, paths: Paths, nodes: list[str], dials: Dials) -> Finding:
+    first = _sorted(nodes)[0]
+    unresolved = scene.surveys[first].choice.origin == "unresolved"
+    why = "resolves to no address of its own" if unresolved else f"resolves to {paths.address[first].ip}"
+    summary = f"the host name of {name_nodes(nodes)} {why}, so gloo listens on loopback, where no peer can reach it"
+    evidence = _by_node(nodes, scene.origin) + _describe(dials)
+    finding = _misconfigured(scene, "loopback_hostname", summary, nodes, evidence)
+    finding.advice.append(f"Or map the host name to the node's real address in /etc/hosts on {name_nodes(nodes)}.")
+    return finding
+
+
+def wrong_interface(scene: Scene, paths: Paths, nodes: list[str], dials: Dials) -> Finding:
+    used = ", ".join(_sorted(paths.address[node].interface for node in nodes))
+    summary = f"{scene.backend} listens on {shorten(used, 60)} of {name_nodes(nodes)}, which peers cannot reach"
+    evidence = _by_node(nodes, scene.origin) + _describe(dials)
+    return _misconfigured(scene, "wrong_interface", summary, nodes, evidence)
+
+
+def unlike_choices(scene: Scene, kinds: dict[str, list[str]]) -> Finding:
+    usual, *others = sorted(kinds.values(), key=len, reverse=True)
+    odd = [node for nodes in others for node in nodes]
+    summary = "gloo needs the same number and family of addresses on every node, and these nodes differ"
+    evidence = [f"{name_nodes(nodes)}: {kind} ({scene.origin(nodes[0])})" for kind, nodes in kinds.items()]
+    return _misconfigured(scene, "wrong_interface", summary, odd if len(usual) > len(odd) else usual + odd, evidence)
+
+
+def blocked_inbound(scene: Scene, nodes: list[str], dials: Dials) -> Finding:
+    summary = f"incoming connections to {name_nodes(nodes)} are blocked on the ports that {scene.backend} uses"
+    return _blocked(scene, summary, nodes, dials, f"Allow incoming TCP to {name_nodes(nodes)} from the job's nodes")
+
+
+def blocked_outbound(scene: Scene, nodes: list[str], dials: Dials) -> Finding:
+    summary = f"outgoing connections from {name_nodes(nodes)} are blocked on the ports that {scene.backend} uses"
+    return _blocked(scene, summary, nodes, dials, f"Allow outgoing TCP from {name_nodes(nodes)} to the job's nodes")
+
+
+def blocked_pairs(scene: Scene, paths: Paths, dials: Dials) -> Finding:
+    ways = [f"from {node} to {peer}" for node, peer in sorted(dials)]
+    summary = f"connections {_first_of(ways)} are blocked on the ports that {scene.backend} uses"
+    finding = _blocked(scene, summary, _ends(dials), dials, "Allow TCP between these nodes")
+    finding.links, finding.exclude = _links(dials), _to_exclude(scene, paths, dials)
+    return finding
+
+
+def mtu_black_hole(scene: Scene, paths: Paths, dials: Dials) -> Finding:
+    exclude = _to_exclude(scene, paths, dials) if scene.size > 2 else []  # two nodes cannot tell a port from the fabric
+    nodes, where = _locate(scene, dials, exclude)
+    worst = min(dials.values(), key=lambda dial: dial.passed)
+    summary = f"packets of up to {worst.passed} bytes pass {where}, and larger ones vanish"
+
+    def mtu(node: str) -> str:
+        described = scene.evidence.environments.get(node, {}).get("interfaces") or []
+        found = [each for each in described if each["name"] == paths.address[node].interface]
+        return f"{found[0]['name']} has an MTU of {found[0].get('mtu')}" if found else ""
+
+    evidence = [f"a packet of {worst.passed} bytes arrived, and one of {worst.lost} never did"]
+    evidence += _by_node([node for node in _ends(dials) if node in paths.address], mtu) + _describe(dials)
+    advice = [
+        f"Raise the MTU of the switch ports {where} to that of the nodes, "
+        f"or lower the nodes' own: `ip link set {worst.address.interface} mtu {worst.passed}`."
+    ]
+    links = _links(dials)
+    return scene.finding(
+        "mtu_black_hole", summary, nodes, links=links, exclude=exclude, evidence=evidence, advice=advice
+    )
+
+
+def no_carrier(scene: Scene, paths: Paths, nodes: list[str], dials: Dials) -> Finding:
+    used = ", ".join(_sorted(paths.address[node].interface for node in nodes))
+    summary = f"{used} of {name_nodes(nodes)} is down or has no carrier"
+    evidence = _describe(dials) + _connecting(scene, nodes)
+    return scene.finding("link_down", summary, nodes, links=_links(dials), exclude=_sorted(nodes), evidence=evidence)
+
+
+def link_down(scene: Scene, paths: Paths, dials: Dials) -> Finding:
+    exclude = _to_exclude(scene, paths, dials)
+    nodes, where = _locate(scene, dials, exclude)
+    summary, evidence = f"no packets pass {where}", _describe(dials)
+    advice = [f"Check the cables, switch ports, routes and firewall rules {where}."]
+    if exclude and exclude != nodes:
+        advice.append(f"Either end may be at fault. Leaving out {name_nodes(exclude)} avoids this path.")
+    links = _links(dials)
+    return scene.finding("link_down", summary, nodes, links=links, exclude=exclude, evidence=evidence, advice=advice)
+
+
+def bad_spares(scene: Scene, dials: Dials) -> Finding:
+    nodes = _sorted(peer for _, peer in dials)
+    used = shorten(", ".join(_sorted(dial.address.interface for dial in dials.values())), 60)
+    summary = f"NCCL may also send data to {used} of {name_nodes(nodes)}, which peers cannot reach"
+    finding = _misconfigured(scene, "wrong_interface", summary, nodes, _describe(dials))
+    finding.exclude = []
+    return finding
+
+
+def not_asked(scene: Scene, nodes: list[str]) -> Finding:
+    summary = f"NCCL did not say where it will listen on {name_nodes(nodes)}, so that address was not tested"
+    evidence = _by_node(nodes, lambda node: shorten(scene.surveys[node].choice.unknown or "", 300))
+    return scene.finding("unknown", summary, nodes, evidence=evidence, advice=["The later layers use NCCL itself."])
+
+
+def no_answer(scene: Scene, dials: Dials) -> Finding:
+    nodes = _sorted(peer for _, peer in dials)
+    summary = f"{name_nodes(nodes)} took connections but did not answer in time, so the way there is not proven"
+    advice = ["Look for an overloaded node, or for a proxy that intercepts connections."]
+    return scene.finding("unknown", summary, nodes, evidence=_describe(dials), advice=advice)
+
+
+def _misconfigured(scene: Scene, cause: str, summary: str, nodes: list[str], evidence: list[str]) -> Finding:
+    """Other nodes would bring the same settings, so only the odd ones out of a healthy majority are excluded."""
+    finding = scene.finding(cause, summary, nodes, evidence=evidence + _connecting(scene, nodes))
+    finding.exclude = finding.nodes.copy() if 2 * len(nodes) < scene.size else []
+    if name := scene.common_interface:
+        value = f"={name}" if scene.backend == "NCCL" else name
+        finding.workaround = Workaround({scene.setting: value}, verified=False)
+        if any(survey.choice.origin == "comm_id" for survey in scene.surveys.values()):
+            finding.workaround.env["NCCL_COMM_ID"] = None  # it overrides the interface
+        finding.advice.append(f"Set {scene.setting}={value} on every node.")
+    elif scene.alone:
+        finding.advice.append(f"Unset {scene.setting}, or set it to an interface that the node has.")
+    else:
+        finding.advice.append(f"Set {scene.setting}, on each node, to the interface that joins the nodes.")
+    return finding
+
+
+def _blocked(scene: Scene, summary: str, nodes: list[str], dials: Dials, allow: str) -> Finding:
+    ranges = _sorted(scene.surveys[peer].port_range or "" for _, peer in dials)
+    ports = f"ports {', '.join(filter(None, ranges))}" if any(ranges) else "all the ports"
+    advice = [f"{allow} on {ports} (net.ipv4.ip_local_port_range). {scene.backend} has no setting for its ports."]
+    # A firewall on most nodes is the site's policy, and other nodes would have it too.
+    exclude = _sorted(nodes) if 2 * len(nodes) <= scene.size else []
+    return scene.finding("blocked_ports", summary, nodes, exclude=exclude, evidence=_describe(dials), advice=advice)
+
+
+def _to_exclude(scene: Scene, paths: Paths, dials: Dials) -> list[str]:
+    nodes = paths.fewest_to_remove(dials)
+    return nodes if scene.size == 2 or scene.size - len(nodes) > 1 else []
+
+
+def _locate(scene: Scene, dials: Dials, exclude: list[str]) -> tuple[list[str], str]:
+    """The nodes to name, and their place in a sentence. One broken link has two suspects; several may share one."""
+    links = _links(dials)
+    broken = Counter(node for link in {frozenset(pair) for pair in dials} for node in link)
+    if exclude and all(broken[node] > 1 for node in exclude):
+        return exclude, f"between {name_nodes(exclude)} and {name_nodes(set(broken) - set(exclude))}"
+    if not exclude and len(links) > 1:
+        return _ends(dials), f"among {name_nodes(broken)}"
+    return _ends(dials), _first_of([f"between {a} and {b}" for a, b in links] or [f"within {name_nodes(broken)}"])
+
+
+def _describe(dials: Dials) -> list[str]:
+    """A line for each address that was dialled in vain."""
+    callers: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for (node, peer), dial in dials.items():
+        ours = " (that address leads to the caller itself)" if dial.ours_too else ""
+        callers[peer, f"at {dial.address}: {_OUTCOMES[dial.outcome]}{ours}"].append(node)
+    order = sorted(callers, key=lambda key: (-len(callers[key]), natural_key(key[0])))
+    return _few([f"{name_nodes(callers[peer, what])} -> {peer} {what}" for peer, what in order])
+
+
+def _connecting(scene: Scene, nodes: list[str]) -> list[str]:
+    def line(node: str) -> str:
+        return f"interfaces that do connect: {', '.join(scene.surveys[node].connecting) or 'none'}"
+
+    return [] if scene.alone else _by_node(nodes, line)
+
+
+def _by_node(nodes: Iterable[str], describe: Callable[[str], str]) -> list[str]:
+    alike = defaultdict(list)
+    for node in _sorted(nodes):
+        alike[describe(node)].append(node)
+    return _few([f"{name_nodes(named)}: {text}" for text, named in alike.items() if text])
+
+
+def _few(lines: list[str]) -> list[str]:
+    rest = len(lines) - _MOST_LINES
+    return lines if rest <= 1 else [*lines[:_MOST_LINES], f"and {rest} more like these"]
+
+
+def _first_of(phrases: list[str]) -> str:
+    return " and ".join(phrases) if len(phrases) <= 2 else f"{phrases[0]} and on {count(len(phrases) - 1, 'more path')}"
+
+
+def _links(dials: Dials) -> list[list[str]]:
+    pairs = {tuple(_sorted(pair)) for pair in dials if pair[0] != pair[1]}
+    return [list(pair) for pair in sorted(pairs, key=lambda pair: natural_key(" ".join(pair)))][:_MOST_LINKS]
+
+
+def _ends(dials: Dials) -> list[str]:
+    return _sorted(node for pair in dials for node in pair)
+
+
+def _sorted(names: Iterable[str]) -> list[str]:
+    return sorted(set(names), key=natural_key)
