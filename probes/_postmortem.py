@@ -16,14 +16,12 @@ def probe(ctx: Context) -> None:
         ctx.device = cuda.bind(ctx.local_rank)
         # Only the job's own GPUs, where the trial names them: the others may be at work.
         local_ranks = ctx.parameters.get("local_ranks") or range(cuda.visible_count())
-        indices = sorted({rank % cuda.visible_count() for rank in local_ranks})
-        devices = [torch.device("cuda", index) for index in indices]
-        names = {device: cuda.identify(device)[1] or str(device) for device in devices}
+        names = {device: cuda.identify(device)[1] or str(device) for device in map(cuda.pick, local_ranks)}
         ctx.record("iommu", {name: pci.iommu(name) for name in names.values()})
         ctx.record("acs", {bridge: on for name in names.values() for bridge, on in pci.acs(name).items()})
 
     copies: list[dict[str, object]] = []
-    for source, target in itertools.permutations(devices, 2):
+    for source, target in itertools.permutations(names, 2):
         with ctx.step(f"copy from GPU {names[source]} to GPU {names[target]}"):
             sent = torch.arange(ELEMENTS, dtype=torch.int32, device=CPU) + len(copies) + 1  # unlike any earlier copy
             arrived = torch.zeros(ELEMENTS, dtype=torch.int32, device=target).copy_(sent.to(source))

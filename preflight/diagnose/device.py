@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from preflight.diagnose import gpu_health, rdma_ports
+from preflight.diagnose.culprits import who
 from preflight.diagnose.evidence import Judgement, LayerEvidence, RankEvidence
 from preflight.diagnose.gpu_words import name_gpu
 from preflight.diagnose.used_gpus import UsedGpu, first_lines, used_gpus, usual
 from preflight.report.model import Finding
-from preflight.words import count, name_nodes, name_ranks
+from preflight.words import count, name_nodes
 
 _Sharers = list[RankEvidence]
 
@@ -61,11 +62,7 @@ def _shared(evidence: LayerEvidence) -> list[_Sharers]:
 
 
 def _sharing(groups: list[_Sharers], verdict: str, advice: list[str]) -> Finding:
-    lines = [
-        f"{name_ranks([rank.rank for rank in ranks])} on {name_nodes({rank.node for rank in ranks})} "
-        f"share {name_gpu(ranks[0].records['gpu'])}"
-        for ranks in groups
-    ]
+    lines = [f"{who(ranks)} share {name_gpu(ranks[0].records['gpu'])}" for ranks in groups]
     ranks = [rank for group in groups for rank in group]
     nodes = list(dict.fromkeys(rank.node for rank in ranks))
     what = lines[0] if len(lines) == 1 else f"{len(ranks)} ranks on {name_nodes(nodes)} share {len(groups)} GPUs"

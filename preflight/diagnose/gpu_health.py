@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from statistics import median_low
 from typing import Any
 
+from preflight.diagnose.culprits import spare
 from preflight.diagnose.evidence import Judgement, LayerEvidence
 from preflight.diagnose.gpu_words import holders, name_gpu
 from preflight.diagnose.used_gpus import UsedGpu, finding_about, first_lines, usual
@@ -27,7 +28,7 @@ def judge(evidence: LayerEvidence, gpus: list[UsedGpu]) -> Judgement:
     broken = _troubles(unreported, lambda gpu: " and ".join(_faults(gpu.facts)))
     if broken:
         failure = finding_about("gpu_hardware", broken, "report hardware faults")
-        failure.exclude = list(failure.nodes) if len(failure.nodes) < len(evidence.nodes) else []
+        failure.exclude = spare(evidence, failure.nodes)
         judgement.failures.append(failure)
 
     working = [gpu for gpu in gpus if gpu not in broken and all(rank.state == "done" for rank in gpu.ranks)]
@@ -120,9 +121,13 @@ def _slowdown(gpu: UsedGpu) -> str | None:
     return f"reports a slowdown under load ({', '.join(last['slowdowns'])}){heat}"
 
 
+def _full_width(facts: dict[str, Any]) -> int:
+    return min(filter(None, map(facts.get, ("pcie_max_width", "pcie_slot_width"))), default=0)
+
+
 def _width_of_most(like: list[dict[str, Any]]) -> float:
     """NVML's maximum can be that of a wrong slot, so peers are asked too, if a clear majority of them agree."""
-    widths = [one.get("pcie_max_width") or 0 for one in like]
+    widths = [_full_width(one) for one in like]
     return usual(widths) if widths.count(usual(widths)) >= 0.75 * len(widths) else 0
 
 
@@ -130,8 +135,7 @@ def _narrow_link(gpu: UsedGpu, of_peers: float) -> str | None:
     width = max((one.get("pcie_width") or 0 for one in gpu.rounds), default=0)
     if not width or "GeForce" in gpu.model:  # desktop boards share out their lanes by design
         return None
-    own = min(filter(None, map(gpu.facts.get, ("pcie_max_width", "pcie_slot_width"))), default=0)
-    if width < own:
+    if width < (own := _full_width(gpu.facts)):
         return f"has a PCIe link of x{width} under load, and should have x{own}"
     if width < of_peers:
         return f"has a PCIe link of x{width} under load, where most of its model have x{of_peers}"

@@ -36,15 +36,11 @@ _MOST_PROCESSES = 4
 class Driver:
     problem: str | None = None  # no_pynvml, one of _INIT_ERRORS, or NVML's own words
     version: str | None = None
-    cuda: int | None = None  # the newest CUDA that it runs; 12020 is 12.2
 
 
 def driver() -> Driver:
     with _session() as problem:
-        if problem:
-            return Driver(problem)
-        ask = _Asker()
-        return Driver(None, ask("nvmlSystemGetDriverVersion"), ask("nvmlSystemGetCudaDriverVersion"))
+        return Driver(problem, None if problem else _Asker()("nvmlSystemGetDriverVersion"))
 
 
 def survey() -> list[dict[str, Any]]:

@@ -1,0 +1,72 @@
+"""Lets a CPU-only torch walk preflight's GPU path: "GPU i" is the device cpu:i, and "NCCL" is gloo with a handmade log.
+
+NVML and the driver are the compiled stand-ins. This shows that our code holds together, and nothing about CUDA.
+"""
+
+import ctypes
+import importlib.machinery
+import itertools
+import os
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+NCCL_LOG = Path(__file__).parent.parent / "fixtures/nccl/handmade-2.21.5-two-gpus.log"
+
+
+def pretend_gpus(cuda, patch=setattr):
+    """`cuda` is preflight.host.cuda. The devices are those of the stand-in libcuda."""
+    import torch
+
+    def count():
+        return next(n for n in itertools.count() if f"STANDIN_CUDA_DEVICE{n}" not in os.environ)
+
+    pick, matmul = cuda.pick, torch.Tensor.__matmul__
+    properties = SimpleNamespace(name="Pretend GPU", major=9, minor=0, multi_processor_count=132)
+    patch(cuda, "visible_count", count)
+    patch(cuda, "pick", lambda local_rank: torch.device("cpu", pick(local_rank).index))
+    for name in ("init", "set_device", "synchronize"):
+        patch(torch.cuda, name, lambda *_: None)
+    patch(torch.cuda, "get_device_properties", lambda _: properties)
+    patch(torch.cuda, "can_device_access_peer", lambda *_: True)
+    # A CPU would need minutes for float16.
+    patch(torch.Tensor, "__matmul__", lambda a, b: matmul(a.float(), b.float()).to(a.dtype))
+
+
+def pretend_nccl():
+    import torch
+    import torch.distributed as dist
+
+    init_process_group, mm = dist.init_process_group, torch.mm
+
+    def over_gloo(backend, *arguments, device_id=None, **options):
+        assert backend == "nccl"
+        Path(os.environ["NCCL_DEBUG_FILE"]).write_text(NCCL_LOG.read_text())
+        init_process_group("gloo", *arguments, **options)
+
+    dist.init_process_group = over_gloo
+    torch.mm = lambda a, b, **out: time.sleep(0.02) if a.dtype == torch.float16 else mm(a, b, **out)
+
+
+def in_every_process():
+    """For a sitecustomize. It waits for the import, so that the supervisor stays free of torch."""
+
+    class Finder:
+        @staticmethod
+        def find_spec(name, path, target=None):
+            if name != "preflight.runner.context":
+                return None
+            spec = importlib.machinery.PathFinder.find_spec(name, path)
+            execute = spec.loader.exec_module
+
+            def execute_then_pretend(module):
+                execute(module)
+                ctypes.CDLL(str(next(Path(module.torch.__file__).parent.parent.glob("nvidia/nccl/lib/libnccl.so.2"))))
+                pretend_gpus(importlib.import_module("preflight.host.cuda"))
+                pretend_nccl()
+
+            spec.loader.exec_module = execute_then_pretend
+            return spec
+
+    sys.meta_path.insert(0, Finder)

@@ -1,0 +1,220 @@
+"""What is read from /sys, /proc and /dev, on handmade trees."""
+
+import struct
+
+import pytest
+
+from preflight.host import gpus, pci, rdma, xids
+
+GPU = "0000:1a:00.0"
+SWITCH, ROOT_PORT = "0000:19:00.0", "0000:10:01.0"
+
+
+def plant(root, files):
+    for name, content in files.items():
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else f"{content}\n".encode())
+    return root
+
+
+def plant_gpu(root, driver="nvidia", vendor="0x10de", kind="0x030200"):
+    """Returns its folder, which lies below a switch and a root port."""
+    folder = plant(root / "sys/devices/pci0000:10" / ROOT_PORT / SWITCH / GPU, {"vendor": vendor, "class": kind})
+    (root / "sys/bus/pci/devices").mkdir(parents=True)
+    (root / "sys/bus/pci/devices" / GPU).symlink_to(folder)
+    if driver:
+        (folder / "driver").symlink_to(root / "sys/bus/pci/drivers" / driver)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("environ", "expects"),
+    [
+        ({}, False),
+        ({"SLURM_GPUS_ON_NODE": "8"}, True),
+        ({"SLURM_GPUS_ON_NODE": "0"}, False),
+        ({"SLURM_JOB_GPUS": "0"}, True),
+        ({"SLURM_GPUS_PER_NODE": "h100:4"}, True),
+        ({"SLURM_GPUS_PER_NODE": "h100:0"}, False),
+        ({"SLURM_STEP_GPUS": "0,1", "CUDA_VISIBLE_DEVICES": ""}, True),
+        ({"NVIDIA_VISIBLE_DEVICES": "GPU-1234"}, True),
+        ({"NVIDIA_VISIBLE_DEVICES": "all"}, False),
+        ({"CUDA_VISIBLE_DEVICES": "0"}, False),
+    ],
+)
+def test_a_node_that_shows_no_gpu_expects_one_only_if_granted(tmp_path, environ, expects):
+    assert bool(gpus.expected(environ, tmp_path)) == expects
+
+
+@pytest.mark.parametrize(
+    ("visible", "expects"),
+    [
+        (None, True),
+        ("4,5", True),
+        ("GPU-12", True),
+        ("MIG-12", True),
+        ("", False),
+        ("-1", False),
+        ("NoDevFiles", False),
+    ],
+)
+def test_a_node_with_gpus_expects_them_unless_all_are_hidden(tmp_path, visible, expects):
+    plant(tmp_path, {"dev/nvidia4": "", "dev/nvidiactl": ""})
+    environ = {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
+    assert gpus.expected(environ, tmp_path) == ("the node has /dev/nvidia4" if expects else None)
+
+
+def test_gpus_that_the_job_may_not_open_are_not_expected(tmp_path):
+    plant_gpu(plant(tmp_path, {"usr/bin/nvidia-smi": "", "dev/null": ""}))
+    (tmp_path / "dev/nvidia0").symlink_to("nowhere")  # fails access() for root too, as a device cgroup does
+    assert gpus.expected({}, tmp_path) is None
+
+
+@pytest.mark.parametrize(
+    ("device", "tools", "expects"),
+    [
+        ({"driver": None}, False, True),  # the driver is dead
+        ({"driver": "nvidia"}, True, True),  # nothing has made the device files yet
+        ({"driver": "nvidia"}, False, False),  # a container that was given no GPU
+        ({"driver": "nouveau"}, False, False),
+        ({"driver": "vfio-pci"}, True, False),  # a guest has it
+        ({"driver": None, "kind": "0x068000"}, True, False),  # an NVSwitch
+        ({"driver": None, "vendor": "0x1a03"}, True, False),  # the BMC's display
+    ],
+)
+def test_without_device_files_the_bus_decides(tmp_path, device, tools, expects):
+    plant_gpu(plant(tmp_path, {"usr/bin/nvidia-smi": ""} if tools else {}), **device)
+    assert bool(gpus.expected({}, tmp_path)) == expects
+
+
+@pytest.mark.parametrize(
+    ("local_rank", "visible", "environ", "index"),
+    [
+        (3, 4, {}, 3),
+        (4, 4, {}, None),
+        (0, 0, {}, None),
+        (5, 1, {}, 0),
+        (5, 2, {"SLURM_LOCALID": "5", "SLURM_GPUS_PER_TASK": "2"}, 1),
+        (5, 4, {"SLURM_LOCALID": "5", "SLURM_TRES_BIND": "gres/gpu:closest"}, 1),
+        (5, 4, {"SLURM_LOCALID": "5", "SLURM_GPU_BIND": "none"}, None),
+        (5, 4, {"SLURM_LOCALID": "5", "SLURM_TRES_PER_TASK": "cpu=8"}, None),
+        (7, 7, {"SLURM_LOCALID": "0", "SLURM_GPUS_PER_TASK": "8"}, None),  # torchrun under srun
+    ],
+)
+def test_which_visible_gpu_a_rank_takes(local_rank, visible, environ, index):
+    assert gpus.index_for(local_rank, visible, environ) == index
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"sys/module/nvidia/version": "550.54.15"},
+        {"proc/driver/nvidia/version": "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  550.54.15  Release\n"},
+    ],
+)
+def test_the_driver_version_is_the_kernel_modules(tmp_path, files):
+    assert gpus.driver_version(plant(tmp_path, files)) == "550.54.15"
+
+
+@pytest.mark.parametrize(
+    ("group", "cmdline", "mode"),
+    [
+        ({}, "", "off"),
+        ({"iommu_group/type": "DMA-FQ"}, "", "translated"),
+        ({"iommu_group/type": "identity"}, "", "passthrough"),
+        ({"iommu_group/name": ""}, "ro iommu=pt", "passthrough"),
+        ({"iommu_group/name": ""}, "ro", "unknown"),
+    ],
+)
+def test_iommu(tmp_path, group, cmdline, mode):
+    plant(plant_gpu(plant(tmp_path, {"proc/cmdline": cmdline})), group)
+    assert pci.iommu(GPU, tmp_path) == mode
+
+
+def config_space(capability, control=0, then=0):
+    """Error reporting at 0x100, and one more capability at 0x148."""
+    config = bytearray(4096)
+    struct.pack_into("<I", config, 0x100, 0x148 << 20 | 0x10001)
+    struct.pack_into("<IHH", config, 0x148, then << 20 | 0x10000 | capability, 0x5F, control)
+    return bytes(config)
+
+
+@pytest.mark.parametrize(
+    ("config", "redirects"),
+    [
+        (config_space(0xD, control=0x1D), True),
+        (config_space(0xD, control=0), False),
+        (config_space(0x19, control=0x1D), False),
+        (config_space(0x19, then=0x100), False),
+        (config_space(0xD, control=0x1D)[:64], None),
+    ],
+    ids=["on", "off", "no such capability", "a list that loops", "not root"],
+)
+def test_acs(tmp_path, config, redirects):
+    plant(plant_gpu(tmp_path).parent, {"config": config})
+    assert pci.acs(GPU, tmp_path) == {SWITCH: redirects, ROOT_PORT: None}
+
+
+def test_the_slot_is_the_nearest_bridge(tmp_path):
+    plant(plant_gpu(tmp_path).parent, {"max_link_width": 8, "../max_link_width": 16})
+    assert pci.slot_width(GPU, tmp_path) == 8
+
+
+def test_a_machine_that_shows_nothing_is_unknown(tmp_path):
+    assert (pci.iommu(GPU, tmp_path), pci.acs(GPU, tmp_path), pci.slot_width(GPU, tmp_path)) == ("unknown", {}, None)
+    assert (rdma.ports(tmp_path), rdma.peer_memory_module(tmp_path), xids.recent(tmp_path)) == ([], None, None)
+
+
+ADAPTER = {
+    "fw_ver": "28.39.1002",
+    "device/infiniband_verbs/uverbs2/ibdev": "mlx5_2",
+    "ports/1/state": "4: ACTIVE",
+    "ports/1/phys_state": "5: LinkUp",
+    "ports/1/rate": "400 Gb/sec (4X NDR)",
+    "ports/1/link_layer": "InfiniBand",
+    "ports/1/counters/symbol_error": 7,
+    "ports/1/counters/link_downed": "N/A (no PMA)",
+    "ports/1/counters/port_xmit_discards": 9,
+}
+
+
+@pytest.mark.parametrize(("file", "accessible"), [("uverbs2", True), ("uverbs0", False), ("rdma_cm", False)])
+def test_an_rdma_port(tmp_path, file, accessible):
+    plant(plant(tmp_path, {f"dev/infiniband/{file}": ""}) / "sys/class/infiniband/mlx5_2", ADAPTER)
+    assert rdma.ports(tmp_path) == [
+        {
+            "device": "mlx5_2",
+            "port": 1,
+            "state": "ACTIVE",
+            "physical_state": "LinkUp",
+            "rate_gbps": 400,
+            "link_layer": "InfiniBand",
+            "firmware": "28.39.1002",
+            "accessible": accessible,
+            "counters": {"symbol_error": 7},
+        }
+    ]
+
+
+def test_a_garbled_adapter_does_not_end_the_scan(tmp_path):
+    plant(tmp_path / "sys/class/infiniband/mlx5_0", {"ports/1/rate": b"\xff\xfe", "ports/1/state": "", "ports/x": ""})
+    plant(tmp_path / "sys/class/infiniband/mlx5_2", ADAPTER)
+    assert [(port["state"], port["rate_gbps"]) for port in rdma.ports(tmp_path)] == [(None, None), ("ACTIVE", 400)]
+
+
+def test_gpudirect_module_and_the_right_to_lock_memory(tmp_path):
+    plant(tmp_path, {"sys/module/nvidia_peermem/version": "550", "proc/self/status": "CapEff:\t00000000a80465fb"})
+    assert (rdma.peer_memory_module(tmp_path), rdma.may_lock_any_amount(tmp_path)) == ("nvidia_peermem", True)
+    plant(tmp_path, {"proc/self/status": "CapEff:\t00000000a80425fb\nCapBnd:\t000001ffffffffff"})
+    assert not rdma.may_lock_any_amount(tmp_path)
+
+
+def test_only_recent_xids_are_read(tmp_path):
+    log = [
+        "4,900,100000000,-;NVRM: Xid (PCI:0000:1a:00): 48, pid=1, an uncorrectable double bit error",
+        "6,901,9000000000,-;eth0: link up\n SUBSYSTEM=net",
+        "4,902,9100000000,-;NVRM: Xid (PCI:0000:2A:00): 79, pid='<unknown>', GPU has fallen off the bus.",
+        "4,903,9200000000,-,caller=T7;NVRM: Xid (0000:2a:00): 13, Graphics Exception",
+    ]
+    assert xids.recent(plant(tmp_path, {"dev/kmsg": "\n".join(log)}), uptime=10_000) == {"0000:2a:00.0": [13, 79]}

@@ -1,0 +1,100 @@
+import pytest
+
+from preflight.diagnose import transports
+from tests.support.gpu_evidence import causes, job, port
+
+INFINIBAND = {"transports": ["NET/IB/GDRDMA", "P2P"], "network": "IB", "rdma_ports": ["mlx5_0:1", "mlx5_1:1"]}
+SOCKETS = {
+    "transports": ["NET/Socket", "P2P"],
+    "network": "Socket",
+    "interfaces": ["eth0"],
+    "no_rdma": "Failed to open libibverbs.so[.1]",
+}
+
+
+def run(log, counts=(2, 2), **environment):
+    evidence = job(counts, "all_reduce")
+    for rank in evidence.ranks:
+        rank.nccl = dict(log)
+    for one in evidence.environments.values():
+        one.update(environment)
+    return evidence
+
+
+def test_a_healthy_job_gets_one_note_and_no_warning():
+    judgement = transports.judge(run(INFINIBAND, rdma=[port(0), port(1), port(2)]))
+    assert judgement.warnings == []
+    assert judgement.notes == [
+        "NCCL used NET/IB with GPUDirect, P2P (GPU to GPU). The hardware reports 18 NVLinks per GPU (450 GB/s each "
+        "way); PCIe up to gen 5 x16; 2 x 400 Gb/s InfiniBand per node (100 GB/s each way)."
+    ]
+    assert transports.used(run(INFINIBAND)) == ["NET/IB/GDRDMA", "P2P"]
+
+
+@pytest.mark.parametrize(
+    ("log", "counts", "words"),
+    [
+        ({"transports": ["NET/IB"]}, (1, 1), "NET/IB without GPUDirect"),
+        ({"transports": ["NET/IB", "NET/IB/GDRDMA"]}, (1, 1), "used NET/IB with GPUDirect on some paths."),
+        (SOCKETS, (1, 1), "1 x 25 Gb/s eth0 per node (3.12 GB/s each way)"),
+        ({}, (2,), "does not show which transports"),
+        ({}, (1,), "no transport was tested"),
+    ],
+)
+def test_the_note(log, counts, words):
+    (note,) = transports.judge(run(log, counts)).notes
+    assert words in note
+
+
+def test_a_silent_fall_back_to_tcp_warns_and_says_why():
+    evidence = run(SOCKETS, rdma=[port(0) | {"accessible": False}], settings={"NCCL_IB_DISABLE": "0"})
+    judgement = transports.judge(evidence)
+    assert (judgement.failures, causes(judgement.warnings)) == ([], [("tcp_fallback", ["n1", "n2"])])
+    assert judgement.warnings[0].evidence == [
+        "active on n1: mlx5_0:1",
+        "NCCL said: Failed to open libibverbs.so[.1]",
+        "the job cannot open their files in /dev/infiniband",
+    ]
+
+
+@pytest.mark.parametrize(
+    "evidence",
+    [
+        run(SOCKETS, rdma=[]),
+        run(SOCKETS, rdma=[port(0) | {"state": "DOWN"}]),
+        run(SOCKETS, settings={"NCCL_IB_DISABLE": "1", "NCCL_SOCKET_IFNAME": "eth0,en,eth,em,bond"}),
+        run(SOCKETS, settings={"NCCL_NET": "Socket"}),
+        run(SOCKETS, counts=[4]),
+        run({"transports": ["NET/Libfabric/GDRDMA"]}, settings={"NCCL_SOCKET_IFNAME": "^docker,lo,veth,eth"}),
+    ],
+    ids=["no RDMA", "ports down", "torchtitan's settings", "sockets chosen", "one node", "AWS's settings"],
+)
+def test_what_is_no_silent_fall_back(evidence):
+    assert transports.judge(evidence).warnings == []
+
+
+def test_the_note_names_the_setting_that_chose_tcp():
+    assert "with NCCL_IB_DISABLE=1 set" in transports.judge(run(SOCKETS, settings={"NCCL_IB_DISABLE": "1"})).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("counters", "warned"),
+    [
+        ({"symbol_error": 8, "link_downed": 1}, True),
+        ({"symbol_error": 5, "link_downed": 1}, False),
+        ({"symbol_error": 0}, False),  # someone cleared them
+        ({"port_rcv_errors": 9}, False),  # could not be read before
+    ],
+)
+def test_only_error_counters_that_rose_warn(counters, warned):
+    evidence = run(INFINIBAND)
+    evidence.ranks[2].records["rdma_ports"] = [port(0), port(1) | {"counters": counters}]
+    assert [(each.cause, each.summary) for each in transports.judge(evidence).warnings] == [
+        ("ib_fault", "on n2, RDMA port mlx5_1:1 counted errors during the run: symbol_error +3")
+    ] * warned
+
+
+def test_gloo_has_no_such_story():
+    evidence = run({})
+    evidence.backend = "gloo"
+    assert (transports.judge(evidence).notes, transports.used(evidence)) == ([], [])
