@@ -64,15 +64,17 @@ _HARMLESS = (
         r"NVLS multicast support is not available": "NCCL INFO NVLS multicast support is not available on dev 0",
         r"cuMem host allocations do not appear to be working": "NCCL INFO cuMem host allocations do not appear to be working; falling back to a /dev/shm/ based implementation",
         r"RAS failed to establish a client listening socket": "NCCL INFO RAS failed to establish a client listening socket at localhost:28028",
-        r"Call to bind failed ?: Address already in use(?<=INFO Call to bind failed: Address already in use)": "NCCL INFO Call to bind failed: Address already in use",
+        r"NCCL INFO Call to bind failed": "NCCL INFO Call to bind failed: Address already in use",
         r"Got non-fatal async event": "NCCL WARN NET/IB : mlx5_0:1 Got non-fatal async event: client reregistration(17)",
     }),
     _harmless("this is printed when a job shuts down, in good runs too", {
         r"Connection closed by localRank": "NCCL INFO [Service thread] Connection closed by localRank 2",
         r"- Abort COMPLETE": "NCCL INFO comm 0x9f27c40 rank 2 nranks 4 cudaDev 2 busId 9c000 - Abort COMPLETE",
-        r"uv_loop_close failed": "[c10d] uv_loop_close failed with:-16 errn:EBUSY desc:resource busy or locked",
         r"Read callback failed\. code:-4095": "[c10d - debug] Read callback failed. code:-4095 name:EOF desc:end of file",
         r"CUDA error: driver shutting down": "CUDA error: driver shutting down",
+    }),
+    _harmless("the store says this as it shuts down, after everything else", {
+        r"uv_loop_close failed": "[c10d] uv_loop_close failed with:-16 errn:EBUSY desc:resource busy or locked",
     }),
     _harmless("the script ended without destroy_process_group(), which is only untidy", {
         r"process group has NOT been destroyed": "Warning: WARNING: process group has NOT been destroyed before we destruct ProcessGroupNCCL.",
@@ -82,6 +84,9 @@ _HARMLESS = (
     _harmless("IPv6 is off, and torch goes on with IPv4", {
         r"Address family not supported by protocol": "[c10d] The server socket cannot be initialized on [::]:29500 (errno: 97 - Address family not supported by protocol).",
         r"Address family for hostname not supported": "[c10d] The IPv6 network addresses of (10.0.0.1, 29500) cannot be retrieved (gai error: -9 - Address family for hostname not supported).",
+    }),
+    _harmless("torchrun already serves the store on this port", {
+        r"is enabled so ignoring the error": "The server socket on 29500 has failed to bind. TORCHELASTIC_USE_AGENT_STORE is enabled so ignoring the error.",
     }),
     _harmless("a reverse name look-up failed, and torch needs it only for its messages", {
         r"The hostname of the client socket cannot be retrieved": "[c10d] The hostname of the client socket cannot be retrieved. err=-3",
@@ -150,6 +155,15 @@ _HINTS = (
     }, "network", explains=("unknown", "collective_timeout", "peer_died")),
     Signature(HINT, "cuda_error", "A CUDA call failed while NCCL looked for features", {
         r"wrap\.cc:\d+ (?:\(\w+\) )?NCCL WARN Cuda failure \W*(?:\d+ \W)?(?:initialization error|invalid argument|named symbol|operation not supp)": "misc/cudawrap.cc:33 NCCL WARN Cuda failure 'initialization error'",
+    }, explains=("unknown",)),
+    Signature(HINT, "blocked_ports", "The ranks met, but a socket call failed in NCCL's bootstrap, where they connect to each other", {
+        r"NCCL INFO bootstrap\.cc:\d+ -> 2": "NCCL INFO bootstrap.cc:274 -> 2",
+    }, "network", "wrong_interface", ("unknown",)),
+    Signature(HINT, "ib_fault", "A system call failed in NCCL's RDMA transport", {
+        r"NCCL INFO transport/net_ib\S*:\d+ -> 2": "NCCL INFO transport/net_ib.cc:659 -> 2",
+    }, "network", "memlock_limit", ("unknown",)),
+    Signature(HINT, "shm_too_small", "A system call failed in NCCL's shared-memory transport", {
+        r"NCCL INFO transport/shm\.cc:\d+ -> 2": "NCCL INFO transport/shm.cc:551 -> 2",
     }, explains=("unknown",)),
     Signature(HINT, "missing_ranks", "Ranks are still waiting for others to join", {
         r"Waiting in store based barrier to initialize process group": "Waiting in store based barrier to initialize process group for rank: 0, key: store_based_barrier_key:1 (world_size=4, worker_count=2, timeout=0:30:00)",
@@ -334,7 +348,7 @@ _FAULTS = (
         r"Message truncated : received": "bootstrap.cc:77 NCCL WARN Message truncated : received 1024 bytes instead of 256",
     }, "process_group", "settings_mismatch"),
     Signature(FAULT, "world_size_mismatch", "The ranks disagree on the size of the job", {
-        r"mismatch in rank count from procs": "NCCL WARN Bootstrap Root : mismatch in rank count from procs 8 : 16",
+        r"Bootstrap Root : mismatch in (?:rank count|info) from procs": "NCCL WARN Bootstrap Root : mismatch in rank count from procs 8 : 16",
         r"Invalid rank requested": "NCCL WARN Invalid rank requested : 8/8",
         r"Invalid rank \d+, rank should be in the interval": "ValueError: Invalid rank 4, rank should be in the interval [0, 3]",
         r"rank < size": "RuntimeError: [enforce fail at context.cc:27] rank < size. 4 vs 4",
@@ -358,6 +372,7 @@ _FAULTS = (
         r"Call to ibv_(?:modify_qp|reg_\w*mr\w*|create_\w+|alloc_pd|post_\w+) failed(?!.*retrying)": "NCCL WARN Call to ibv_modify_qp failed with error Network is unreachable",
         r"Attempted to (?:connect|merge) incompatible devices": "NCCL WARN NET/IB : Attempted to connect incompatible devices: [0]mlx5_0:1/IB and [1]mlx5_1:1/RoCE.",
         r"device is incompatible with the local": "NCCL WARN NET/IB : Remote RoCE device is incompatible with the local [0]mlx5_0:1/IB.",
+        r"Detected mixed local Net device counts.*to continue": "NCCL WARN Detected mixed local Net device counts across ranks (min 7, max 8). Set NCCL_IGNORE_NET_MISMATCH=1 to continue.",
         r"Error: network (?:IB|AWS Libfabric|Libfabric) not found": "NCCL WARN Error: network IB not found.",
     }, "network"),
     # Sockets between ranks
@@ -392,6 +407,8 @@ _FAULTS = (
     Signature(FAULT, "port_in_use", "Another process holds the master's port", {
         r"has failed to listen on any local network address.*(?:already in use|EADDRINUSE|errno: 10048)": "DistNetworkError: The server socket has failed to listen on any local network address. port: 29500, useIpv6: false, code: -98, name: EADDRINUSE",
         r"Error: Address already in use": "RuntimeError: Address already in use",
+        r"Errno 98\] ": "OSError: [Errno 98] Address already in use",
+        r"Ping failed, invalid value returned from server": "DistNetworkError: Ping failed, invalid value returned from server. Expected: 41, Got: 1347703880",
         r"name: EADDRINUSE": "DistNetworkError: The server socket has failed to bind. port: 29500, useIpv6: 0, code: -98, name: EADDRINUSE, message: address already in use",
     }, "rendezvous"),
     Signature(FAULT, "master_unresolvable", "The master's name does not resolve", {
@@ -400,6 +417,16 @@ _FAULTS = (
 )
 
 _GENERAL = (
+    Signature(GENERAL, "external_signal", "The job was stopped by a signal from outside", {
+        r"death signal, shutting down workers": "Received Signals.SIGHUP death signal, shutting down workers",
+        r"SignalException: Process \d+ got signal": "torch.distributed.elastic.multiprocessing.api.SignalException: Process 41 got signal: 15",
+        r"KeyboardInterrupt(?<!except KeyboardInterrupt)": "KeyboardInterrupt",
+        r"srun: (?:forcing job termination|sending Ctrl-C)": "srun: forcing job termination",
+        r"TERM_(?:OWNER|ADMIN)": "TERM_OWNER: job killed by owner.",
+    }),
+    Signature(GENERAL, "external_signal", "Slurm cancelled the job without giving a reason, as scancel does", {
+        r"CANCELLED AT \d": "slurmstepd: error: *** JOB 41 ON gpu01 CANCELLED AT 2025-03-01T10:00:00 ***",
+    }),
     Signature(GENERAL, "master_unreachable", "Nothing answered at the master's address and port", {
         r"The client socket has timed out after": "DistNetworkError: The client socket has timed out after 60000ms while trying to connect to (head, 29500).",
         r"has failed to connect to any network address": "RuntimeError: The client socket has failed to connect to any network address of (head, 29500).",
@@ -466,6 +493,8 @@ _SYMPTOMS = (
         r"Timeout at NCCL work": "[PG 0 Rank 6] Timeout at NCCL work: 24, last enqueued NCCL work: 24, last completed NCCL work: 23.",
         r"Timed out waiting \d+ms for (?:send|recv) operation": "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 1800000ms for recv operation to complete",
         r"] (?:Read|Write) timeout \[": "RuntimeError: [gloo/transport/tcp/pair.cc:575] Read timeout [10.0.0.2]:24806",
+        r"timed out in monitoredBarrier": "RuntimeError: Rank 0 timed out in monitoredBarrier after 2000 ms.",
+        r"successfully reached monitoredBarrier, but": "RuntimeError: Rank 1 successfully reached monitoredBarrier, but received errors while waiting for send/recv from rank 0.",
         r"failed to pass monitoredBarrier in": "RuntimeError: [Rank 0]: Ranks 1, 3 failed to pass monitoredBarrier in 2000 ms",
         r"watchdog got stuck for": "[PG 0 Rank 3] ProcessGroupNCCL's watchdog got stuck for 480 seconds without making progress in monitoring enqueued collectives.",
         r"Heartbeat monitor timed out": "[PG 0 Rank 3] Heartbeat monitor timed out! Process will be terminated after dumping debug info.",
@@ -513,6 +542,8 @@ _VAGUE = (
         r"ncclSystemError": "ncclSystemError: System call (e.g. socket, malloc) or external library call failed or device error.",
         r"ncclInternalError": "ncclInternalError: Internal check failed.",
         r"Test NCCL failure": "gpu01: Test NCCL failure common.cu:958 'unhandled system error'",
+    }),
+    Signature(VAGUE, "unknown", "NCCL's watchdog ended the process", {
         r"Some NCCL operations have failed or timed out": "[Rank 6] Some NCCL operations have failed or timed out.",
     }),
     Signature(VAGUE, "unknown", "gloo could not connect the ranks", {

@@ -14,7 +14,7 @@ _LITERAL = re.compile(r"(?:(?:\\\W|[^\\.^$*+?{[(|])(?![*?{]))*")
 
 def classify(text: str) -> Signature | None:
     """The most telling signature in an exception's message or a few lines of output."""
-    found = [signature for line in text.splitlines() if (signature := recognise(line))]
+    found = [known[0] for known in map(recognise, text.splitlines()) if known]
     best = min((signature for signature in found if signature.kind < Kind.HINT), key=_kind, default=None)
     return best and (hint_for(best.cause, found) or best)
 
@@ -24,11 +24,11 @@ def hint_for(cause: str, seen: Iterable[Signature]) -> Signature | None:
     return min((signature for signature in seen if cause in signature.explains), key=SIGNATURES.index, default=None)
 
 
-def recognise(line: str) -> Signature | None:
-    """The signature of one line. A pattern is compiled only when its leading text turns up."""
+def recognise(line: str) -> tuple[Signature, int] | None:
+    """The signature of one line, and where its message begins. Patterns are compiled only as their text turns up."""
     for text, pattern, signature in _forms():
-        if text in line and search(pattern, line):
-            return signature
+        if text in line and (match := search(pattern, line)):
+            return signature, match.start()
     return None
 
 

@@ -9,7 +9,7 @@ FORMS = [(signature, pattern, example) for signature in SIGNATURES for pattern, 
 @pytest.mark.parametrize(("signature", "pattern", "example"), FORMS, ids=[form[1][:40] for form in FORMS])
 def test_each_example_fits_its_own_form_and_no_earlier_signature(signature, pattern, example):
     assert search(pattern, example)
-    assert recognise(example) is signature
+    assert recognise(example)[0] is signature
     assert len(leading_text(pattern)) >= 2
 
 

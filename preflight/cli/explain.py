@@ -1,0 +1,32 @@
+"""`preflight explain LOG...`"""
+
+import json
+import os
+import sys
+
+from preflight.cli.parser import Parser
+from preflight.explain.reader import read
+from preflight.explain.text import render
+from preflight.explain.verdict import judge
+from preflight.report.files import plain
+from preflight.report.model import EXIT_FAILED, EXIT_PASSED
+
+_DESCRIPTION = """Finds the cause of a failed job in its logs. Give the logs of all its nodes together.
+
+Exits 1 if the logs show a failure, 0 if they do not, and 2 if they cannot be read."""
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("preflight explain", _DESCRIPTION)
+    parser.add_argument("logs", nargs="*", metavar="LOG", help="a file (it may be gzipped), a folder, or - for stdin")
+    parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
+    options = parser.parse_intermixed_args(arguments)
+    if not options.logs and sys.stdin.isatty():
+        parser.error("name a log, or pipe one in")
+
+    explanation = judge(read(options.logs or ["-"]))
+    if options.json:
+        print(json.dumps(plain(explanation), indent=1))
+    else:
+        sys.stdout.write(render(explanation, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
+    return EXIT_FAILED if explanation.failure else EXIT_PASSED

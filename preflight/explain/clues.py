@@ -1,0 +1,120 @@
+"""Lines that say who was where: NCCL's steps and settings, and the watchdog's counts."""
+
+import re
+from collections.abc import Callable
+
+from preflight.diagnose.signatures import leading_text, search
+from preflight.explain.facts import Facts, Setup, Wait
+from preflight.explain.lines import Line
+from preflight.host.nccl_log import init_step
+
+NCCL_VERSION, NCCL_NETWORK, BOOTSTRAP_INTERFACE = "the NCCL version", "NCCL's network", "NCCL's interface"
+
+_MOST = 30_000  # of anything that is kept for each rank
+_GROUP = re.compile(r"\[(?:PG (?:ID \d+ PG GUID )?(\S+(?: \(\S+\))?) )?Rank (\d{1,7})\]")
+# A value counts only with the mark that ends it, since lines get cut off.
+_SEQUENCE = re.compile(r"SeqNum=(\d{1,18}),")
+_OPERATION = re.compile(r"OpType=(\w+),")
+_SIZES = re.compile(r"NumelIn=(\d{1,18}), NumelOut=(\d{1,18}),")
+_MEMBER = re.compile(r" rank (\d{1,7}) n[rR]anks \d+ ")
+
+
+def take(facts: Facts, line: Line) -> None:
+    for text, pattern, note in _CLUES:
+        if text in line.text and (match := search(pattern, line.text)):
+            line.focus = line.focus or match.start()
+            note(facts, line, match)
+    if line.rank is not None and len(facts.ranks) < _MOST:
+        facts.ranks.add(line.rank)
+    if line.host and len(facts.hosts) < _MOST:
+        facts.hosts.add(line.host)
+
+
+def _nccl_line(facts: Facts, line: Line, _: re.Match[str]) -> None:
+    if line.pid and len(facts.rank_of_process) < _MOST and (member := _MEMBER.search(line.text)):
+        # A process's first communicator is the default group's, where its rank is the global one.
+        facts.rank_of_process.setdefault((line.host, line.pid), int(member[1]))
+    facts.peer_to_peer |= " via P2P/" in line.text
+    versions = [tuple(map(int, version.split(".")[:2])) for version in facts.settings.get(NCCL_VERSION, ())]
+    step = init_step(line.text, (versions[0][0], versions[0][1]) if versions else None)
+    before = facts.setups.get((line.host, line.pid, None))
+    connects_lazily = before and before.step == "complete" and step == "connecting"
+    if step and not connects_lazily:
+        facts.logs[line.file].nccl_line = line.number
+        if len(facts.setups) < _MOST or before:
+            facts.setups[line.host, line.pid, None] = Setup(line, step)
+
+
+def _torch_setup(facts: Facts, line: Line, match: re.Match[str]) -> None:
+    if len(facts.setups) < _MOST:
+        facts.setups[None, None, line.rank] = Setup(line, "complete" if "created" in match[0] else "setup")
+
+
+def _setting(facts: Facts, line: Line, name: str, value: str) -> None:
+    if len(facts.settings) < 500 and len(facts.settings[name]) < 16:
+        facts.settings[name].setdefault(value[:80], line)
+
+
+def _wait_of(facts: Facts, line: Line) -> Wait | None:
+    groups = _GROUP.findall(line.text)
+    if not groups or len(facts.waits) >= _MOST:
+        return None
+    group, group_rank = groups[0]
+    wait = facts.waits.setdefault((line.rank, int(group_rank)), Wait(line, int(group_rank)))
+    wait.group = wait.group or group or None
+    return wait
+
+
+def _timeout(facts: Facts, line: Line, _: re.Match[str]) -> None:
+    wait = _wait_of(facts, line)
+    sequence, operation, sizes = (pattern.search(line.text) for pattern in (_SEQUENCE, _OPERATION, _SIZES))
+    if wait and wait.sequence is None and wait.operation is None:  # its later ones only queued behind the first
+        wait.line = line
+        wait.sequence = int(sequence[1]) if sequence else None
+        wait.operation = operation[1] if operation else None
+        wait.sizes = (int(sizes[1]), int(sizes[2])) if sizes else None
+
+
+def _work_counts(facts: Facts, line: Line, match: re.Match[str]) -> None:
+    wait = _wait_of(facts, line)
+    if wait and wait.enqueued is None:
+        wait.enqueued, wait.completed = int(match[1]), int(match[2])
+
+
+def _latecomers(facts: Facts, line: Line, match: re.Match[str]) -> None:
+    before = re.search(r"(?:Ranks? |\[)(\d{1,7}(?:, \d{1,7})*)\]? $", line.text[: match.start()][-2000:])
+    for rank in before[1].split(", ") if before and len(facts.latecomers) < _MOST else ():
+        facts.latecomers.setdefault(int(rank), line)
+
+
+def _world_size(facts: Facts, line: Line, match: re.Match[str]) -> None:
+    if len(facts.world_sizes) < 16:
+        facts.world_sizes.setdefault(int(match[1]), line)
+
+
+def _stopped(facts: Facts, line: Line, match: re.Match[str]) -> None:
+    facts.launchers.add("torchrun" if "closing" in match[0] else "launch")
+    if len(facts.stopped) < _MOST:
+        facts.stopped.setdefault(int(match[1]), line)
+
+
+_Note = Callable[[Facts, Line, re.Match[str]], None]
+CLUES: dict[str, _Note] = {
+    r"NCCL version (\d{1,3}\.\d{1,3}\.\d{1,3})(?=\+|\s*$)": lambda f, line, m: _setting(f, line, NCCL_VERSION, m[1]),
+    r"NCCL INFO Using network (Socket|IB|\w*Libfabric)": lambda f, line, m: _setting(f, line, NCCL_NETWORK, m[1]),
+    r"Bootstrap ?: Using (?:\[0\])?([\w.-]+):": lambda f, line, m: _setting(f, line, BOOTSTRAP_INTERFACE, m[1]),
+    r"NCCL INFO (NCCL_\w{1,60}) set by environment to (\S+?)\.?$": lambda f, line, m: _setting(f, line, m[1], m[2]),
+    r"NCCL INFO ": _nccl_line,
+    r"ProcessGroupNCCL (?:broadcast unique ID|created ncclComm_)": _torch_setup,
+    r"collective operation timeout: ": _timeout,
+    r"enqueued (?:NCCL )?work: (-?\d{1,18}), last completed (?:NCCL )?work: (-?\d{1,18})": _work_counts,
+    r"failed to pass monitoredBarrier": _latecomers,
+    r"finished collective #\d+, but didn.t join": _latecomers,
+    r"store_based_barrier_key:1 \(world_size=(\d{1,7}),": _world_size,
+    r"waiting for clients\. \d+/(\d{1,7}) clients": _world_size,
+    r"Sending process (\d{1,9}) closing signal": _stopped,
+    r"Killing subprocess (\d{1,9})": _stopped,
+    r"torch/distributed/(?:run|launcher/api)\.py": lambda facts, line, match: facts.launchers.add("torchrun"),
+    r"slurmstepd: ": lambda facts, line, match: facts.launchers.add("srun"),
+}
+_CLUES = [(leading_text(pattern), pattern, note) for pattern, note in CLUES.items()]

@@ -1,0 +1,97 @@
+"""How launchers and shells say that a process ended, and what each way of ending means."""
+
+import functools
+import signal
+
+from preflight.diagnose.signatures import Kind, Signature
+from preflight.words import name_signal
+
+_CODE = r"(?P<code>-?\d{1,10})\b"
+_WORDS = r"(?P<words>Segmentation fault|Bus error|Illegal instruction|Floating point exception|Aborted|Killed)"
+
+# pattern: (launcher, example). As with signatures, a pattern begins with literal text.
+# fmt: off
+NOTICES = {
+    rf"failed \(exitcode: {_CODE}\)(?: local_rank: (?P<local>\d{{1,4}}) \(pid: (?P<pid>\d{{1,9}})\))?":
+        ("torchrun", "failed (exitcode: -11) local_rank: 0 (pid: 41) of binary: /bin/python"),
+    r"process (?P<local>\d{1,4}) terminated with signal (?P<name>SIG[A-Z]+)":
+        ("spawn", "ProcessExitedException: process 1 terminated with signal SIGSEGV"),
+    rf"process (?P<local>\d{{1,4}}) terminated with exit code {_CODE}":
+        ("spawn", "ProcessExitedException: process 1 terminated with exit code 1"),
+    r"-- Process (?P<local>\d{1,4}) terminated with the following error":
+        ("spawn", "-- Process 1 terminated with the following error:"),
+    rf"exits with return code = {_CODE}":
+        ("deepspeed", "[launch.py:322:sigkill_handler] ['python', 'train.py'] exits with return code = -9"),
+    r"died with <Signals\.(?P<name>SIG[A-Z]+)":
+        ("launch", "subprocess.CalledProcessError: Command '['python']' died with <Signals.SIGKILL: 9>."),
+    rf"Child process with PID (?P<pid>\d{{1,9}}) terminated with code {_CODE}":
+        ("lightning", "[rank: 1] Child process with PID 41 terminated with code -9. Forcefully terminating all"),
+    rf"srun: error: (?P<host>[\w.-]+): tasks? (?P<tasks>[\d,-]+): (?:Exited with exit code {_CODE}|{_WORDS})":
+        ("srun", "srun: error: gpu07: task 3: Segmentation fault (core dumped)"),
+    r"that process rank (?P<rank>\d{1,7}) with PID \d+ on node (?P<host>\S+) exited on signal (?P<number>\d\d?)":
+        ("mpirun", "mpirun noticed that process rank 3 with PID 0 on node gpu07 exited on signal 11 (Segmentation"),
+    r"exited with non-zero status, thus causing":
+        ("mpirun", "mpirun detected that one or more processes exited with non-zero status, thus causing"),
+    r"BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES":
+        ("mpirun", "=   BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES"),
+    r"TERMINATED WITH THE EXIT STRING: .*\(signal (?P<number>\d\d?)\)":
+        ("mpirun", "YOUR APPLICATION TERMINATED WITH THE EXIT STRING: Killed (signal 9)"),
+    r"MPI_ABORT was invoked on rank (?P<rank>\d{1,7})":
+        ("mpirun", "MPI_ABORT was invoked on rank 3 in communicator MPI_COMM_WORLD"),
+    r"rank (?P<rank>\d{1,7}) died from signal (?P<number>\d\d?)":
+        ("mpirun", "x3001c0s1b0n0: rank 3 died from signal 11"),
+    rf"ssh exited with exit code {_CODE}":
+        ("pdsh", "pdsh@head: gpu07: ssh exited with exit code 1"),
+    rf"command terminated with exit code {_CODE}":
+        ("kubectl", "command terminated with exit code 137"),
+    r"Killed(?P<sigkill>)(?:(?<=\d Killed) {2}|(?<![\w,] Killed)(?<!\wKilled)$)":
+        ("", "run.sh: line 9: 4410 Killed                  python train.py"),
+    r"Aborted(?P<sigabrt>) +\(core dumped\)":
+        ("", "Aborted (core dumped)"),
+    r"terminate called (?P<sigabrt>)(?:after throwing|without an active)":
+        ("", "terminate called after throwing an instance of 'c10::Error'"),
+    r"Fatal Python error: (?P<sigabrt>)Aborted":
+        ("", "Fatal Python error: Aborted"),
+}
+# fmt: on
+
+_SIGNAL_IN_WORDS = {
+    "Segmentation fault": 11,
+    "Bus error": 7,
+    "Illegal instruction": 4,
+    "Floating point exception": 8,
+    "Aborted": 6,
+    "Killed": 9,
+}
+
+
+def exit_code(said: dict[str, str]) -> int:
+    """From the groups of a notice: the process's exit code, or minus its signal."""
+    if "code" in said:
+        code = int(said["code"])
+        if 128 < code < 160:  # through a shell
+            return 128 - code
+        return code - 256 if 240 < code < 255 else code  # through sys.exit(-signal)
+    if "name" in said:
+        return -getattr(signal, said["name"], -1)
+    if "words" in said:
+        return -_SIGNAL_IN_WORDS[said["words"]]
+    return -9 if "sigkill" in said else -6 if "sigabrt" in said else -int(said.get("number", -1))
+
+
+@functools.lru_cache(maxsize=64)
+def meaning(code: int) -> Signature:
+    name = name_signal(-code)
+    if code == -9:
+        says = "A process was killed with SIGKILL, which most often means that main memory ran out"
+        return Signature(Kind.GENERAL, "host_out_of_memory", says, {}, rival="external_signal")
+    if code == -7:
+        says = "A process died of SIGBUS, which most often means that shared memory (/dev/shm) ran out"
+        return Signature(Kind.GENERAL, "shm_too_small", says, {}, rival="native_crash")
+    if code in (-4, -5, -8, -11, 0xC0000005):
+        return Signature(Kind.GENERAL, "native_crash", f"A process died of {name if code < 0 else 'a bad access'}", {})
+    if code == -6:  # also how NCCL's watchdog and any C++ exception end a process
+        return Signature(Kind.VAGUE, "native_crash", "A process aborted (SIGABRT)", {})
+    if code in (-1, -2, -3, -10, -12, -15):
+        return Signature(Kind.VAGUE, "external_signal", f"A process was stopped by {name}", {})
+    return Signature(Kind.VAGUE, "unknown", "A process failed, and the log does not show its error", {})

@@ -1,0 +1,103 @@
+"""What the logs say, before any judgement."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from preflight.diagnose.signatures import Kind, Signature
+from preflight.explain.lines import Line
+
+
+@dataclass(eq=False)
+class Event:
+    """A line that tells of trouble."""
+
+    line: Line
+    signature: Signature
+    order: int  # in the logs as they were read
+    progress: int  # lines of training output before it in its file
+    exception: str = ""  # its type
+    stack: list[str] = field(default_factory=list)  # "file:line in function", innermost first
+    fatal: bool = False  # a process is known to have died of it
+    chained: bool = False  # raised while handling the exception before it
+    exit_code: int | None = None  # set when a launcher reports that a process ended; negative for a signal
+    launcher: str = ""
+
+    @property
+    def cause(self) -> str:
+        return self.signature.cause
+
+    @property
+    def kind(self) -> Kind:
+        return self.signature.kind
+
+
+@dataclass(eq=False)
+class Wait:
+    """Where NCCL's watchdog found a rank."""
+
+    line: Line
+    group_rank: int
+    group: str | None = None
+    sequence: int | None = None  # of the collective that timed out; None if only another rank's did
+    operation: str | None = None
+    sizes: tuple[int, int] | None = None
+    enqueued: int | None = None
+    completed: int | None = None
+
+
+@dataclass(eq=False)
+class Setup:
+    """How far one process got in setting up its latest NCCL communicator."""
+
+    line: Line
+    step: str
+
+
+@dataclass(eq=False)
+class Log:
+    """One file."""
+
+    progress: int = 0  # lines of training output
+    trained_from: int | None = None  # the first line with a loss or a step number
+    progress_line: int = 0  # the latest of each
+    finish_line: int = 0
+    nccl_line: int = 0
+    last: Line | None = None
+
+
+@dataclass(eq=False)
+class Facts:
+    logs: dict[str, Log] = field(default_factory=lambda: defaultdict(Log))
+    events: list[Event] = field(default_factory=list)
+    counts: Counter[Signature] = field(default_factory=Counter)
+    waits: dict[tuple[int | None, int], Wait] = field(default_factory=dict)  # by global rank and rank in its group
+    all_waits_read: bool = True
+    latecomers: dict[int, Line] = field(default_factory=dict)  # ranks that torch itself says did not join
+    setups: dict[tuple[str | None, int | None, int | None], Setup] = field(default_factory=dict)  # host, pid, rank
+    settings: dict[str, dict[str, Line]] = field(default_factory=lambda: defaultdict(dict))  # name, then value
+    world_sizes: dict[int, Line] = field(default_factory=dict)  # as the ranks' errors state them
+    rank_of_process: dict[tuple[str | None, int], int] = field(default_factory=dict)  # by host and pid
+    ranks: set[int] = field(default_factory=set)
+    hosts: set[str] = field(default_factory=set)
+    stopped: dict[int, Line] = field(default_factory=dict)  # pids that a launcher ended while cleaning up
+    launchers: set[str] = field(default_factory=set)
+    peer_to_peer: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Diagnosis:
+    """A judgement taking shape. Each step of the reasoning may sharpen it."""
+
+    cause: str
+    says: str
+    proof: list[Line]
+    layer: str | None = None
+    rival: str | None = None
+    culprits: list[Line] = field(default_factory=list)  # a line by or about each
+    ranks: set[int] = field(default_factory=set)  # culprits that left no line
+    remarks: list[str] = field(default_factory=list)
+    requests: list[str] = field(default_factory=list)  # for what the logs lack
+
+    def revise(self, cause: str, says: str, proof: list[Line], rival: str | None = None) -> None:
+        self.cause, self.says, self.proof, self.rival = cause, says, proof + self.proof, rival

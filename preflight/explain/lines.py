@@ -1,0 +1,150 @@
+"""A line as people really have it, turned into plain text and whatever its prefixes say about its writer."""
+
+import collections
+import contextlib
+import html
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from preflight.words import printable, shorten
+
+_KEPT = 800
+_TYPOGRAPHY = str.maketrans(
+    {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u2192": "->", "\u2013": "-", "\u2212": "-"}
+    | {"\u00a0": " ", "\ufeff": None, "\u200b": None}
+)
+_PREFIX = re.compile(
+    r"""\s*(?:
+      [>|`]+ | \d{4}-\d\d-\d\d[T ][\d:.,]+(?:Z|[+-][\d:]+)?(?:\ std(?:out|err)\ [FP])? | \[[\d\-:., TZ/]{8,}\]
+    | \[?rank(?P<rank>\d{1,7})\]:
+    | \[[Rr]ank\ (?P<own_rank>\d{1,7})\ on\ (?P<own_host>[\w.-]+)\]
+    | \[\w[\w@-]*,(?P<mpi_rank>\d{1,7})\]\s?<std\w+>:
+    | \[(?:default|worker\ |trainer)(?P<local>\d{1,4})\]:?
+    | \[pod/(?P<pod>[\w.-]+)/[\w.-]+\]
+    | \((?P<actor>[\w.:\ -]*?)pid=(?P<pid>\d{1,9})(?:,\ ip=(?P<ip>[\d.]+))?\)
+    | (?P<task>\d{1,7}):(?=\s|$)
+    | (?P<service>[a-z][\w.-]*)\s+\|(?=\s)
+    | (?!(?:srun|sbatch|slurmstepd|error|warning|python[\d.]*|libibverbs|bash)\b)
+      (?![\w.]*(?:rror|Exception|Interrupt|Empty|timeout):)(?P<node>[a-z\d][\w.-]*):(?=\s|$)
+    )""",
+    re.VERBOSE,
+)
+_NCCL_WRITER = re.compile(r"(?<![\w.-])([A-Za-z\d][\w.-]{0,80}):(\d{1,9}):\d{1,9} \[-?\d+\] ")
+_RANK_ANYWHERE = re.compile(r"\[rank(\d{1,7})\]:")
+_RANK_IN_FILE_NAME = re.compile(r"(?<!node)(?<!local)(?<!node_)(?<!local_)rank[-_.]?(\d{1,7})[^/]*$")
+# Where one writer's line ran into another's.
+_NEW_MESSAGE = re.compile(
+    r"(?=\[rank\d+\]:|(?<!\]:)\[[EWI]\d{0,4} [\w:. ]+\.[ch]pp:\d+\]|(?:WARNING|ERROR):torch\.|slurmstepd: |srun: )"
+)
+
+
+@dataclass
+class Line:
+    file: str
+    number: int
+    text: str  # printable, with its prefixes
+    start: int  # where they end
+    rank: int | None = None
+    local_rank: int | None = None
+    host: str | None = None
+    pid: int | None = None
+    task: int | None = None  # srun's label: a rank, or a node when each task is a torchrun
+    label: str = ""  # tells the streams of one file apart
+    focus: int = 0  # where in `text` the words that matter begin
+
+    @property
+    def body(self) -> str:
+        return self.text[self.start :]
+
+    @property
+    def stream(self) -> tuple[str, str]:
+        return self.file, self.label
+
+    def excerpt(self, width: int) -> str:
+        """The text, less its start if the words that matter would otherwise be cut off."""
+        start = min(self.focus - width // 4, len(self.text) - width + 3) if self.focus > width // 2 else 0
+        return shorten("..." + self.text[start:] if start > 3 else self.text, width)
+
+    def trim(self) -> None:
+        """Bounds the memory of a line that is kept."""
+        start = max(self.focus - _KEPT // 2, 0)
+        self.text, self.focus = self.text[start : start + _KEPT], self.focus - start
+        self.start = max(self.start - start, 0)
+
+
+def parse(file: str, number: int, raw: bytes) -> Iterator[Line]:
+    """The messages on one line: usually one."""
+    for text in _texts(raw.decode(errors="replace")):
+        start = _prefix_end(text)
+        cuts = [match.start() for match in _NEW_MESSAGE.finditer(text, start + 2)]
+        first = _identify(file, number, text[: cuts[0]] if cuts else text)
+        yield first
+        for start, end in zip(cuts, [*cuts[1:], None], strict=False):
+            line = _identify(file, number, text[start:end])
+            line.label, line.task = first.label, first.task
+            yield line
+
+
+def unwrap(block: bytes) -> bytes:
+    """Rejoins lines that a terminal broke at its edge. Blank lines make up for them, so numbers still hold."""
+    lines = block.split(b"\n")
+    widths = [len(line.decode(errors="replace")) for line in lines]
+    widest = max(widths)
+    endings = collections.Counter(
+        re.sub(rb"\d", b"", line[-16:]) for line, width in zip(lines, widths, strict=True) if width == widest
+    )
+    if not 60 <= widest <= 400 or len(endings) < 3:  # the same message from each rank is as wide by itself
+        return block
+    for index in reversed(range(len(lines) - 1)):
+        rest = printable(lines[index + 1].decode(errors="replace"))
+        if widths[index] == widest and not _NEW_MESSAGE.match(rest):
+            shared = _prefix_end(rest) if lines[index][:2] == lines[index + 1][:2] else 0
+            rest = rest[shared:].removeprefix(" ") if shared else rest
+            lines[index : index + 2] = lines[index].rstrip(b"\r") + rest.encode(), b""
+    return b"\n".join(lines)
+
+
+def _texts(text: str) -> list[str]:
+    if text.startswith('{"'):  # Docker's and the clouds' JSON records
+        with contextlib.suppress(ValueError, RecursionError):
+            text = " ".join(value for value in json.loads(text).values() if isinstance(value, str) and " " in value)
+    if not text.isascii():
+        text = text.translate(_TYPOGRAPHY)
+    if "&lt;" in text or "&gt;" in text or "&quot;" in text or "&#" in text:
+        text = html.unescape(text)
+    return [plain for piece in text.split("\n") if (plain := printable(piece).strip())]
+
+
+def _prefix_end(text: str) -> int:
+    end = 0
+    while match := _PREFIX.match(text, end):
+        end = match.end()
+    return end
+
+
+def _identify(file: str, number: int, text: str) -> Line:
+    said: dict[str, str] = {}
+    end = 0
+    while match := _PREFIX.match(text, end):
+        said = {key: value for key, value in match.groupdict().items() if value} | said
+        end = match.end()
+
+    def first(*keys: str) -> str | None:
+        return next((said[key] for key in keys if key in said), None)
+
+    def numeric(*keys: str) -> int | None:
+        return int(value) if (value := first(*keys)) else None
+
+    line = Line(file, number, text, len(text) - len(text[end:].lstrip()), numeric("rank", "own_rank"), numeric("local"))
+    line.pid, line.task = numeric("pid"), numeric("task", "mpi_rank")
+    line.label = first("task", "mpi_rank", "pod", "pid", "service", "node") or ""
+    line.host = first("own_host", "pod", "ip")
+    if not line.host and re.search(r"[\d-]", said.get("node", "")):  # pdsh's prefix; a plain word is rarely a host
+        line.host = said["node"]
+    if line.rank is None and (rank := _RANK_ANYWHERE.search(text) or _RANK_IN_FILE_NAME.search(file)):
+        line.rank = int(rank[1])
+    if "NCCL " in text and (writer := _NCCL_WRITER.search(text)):
+        line.host, line.pid = writer[1], int(writer[2])
+    return line

@@ -1,0 +1,183 @@
+"""Reads logs line by line into facts."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from preflight.diagnose.signatures import SIGNATURES, Kind, Signature, leading_text, recognise, search
+from preflight.errors import UsageError
+from preflight.explain import clues, exits, tracebacks
+from preflight.explain.facts import Event, Facts
+from preflight.explain.lines import Line, parse, unwrap
+from preflight.explain.sieve import Sieve
+from preflight.explain.sources import BLOCK_BYTES, NotALog, find_logs, read_blocks
+from preflight.words import count, printable
+
+_TRAINING_WORDS = ("loss", "step", "epoch", "iter", "iteration")
+_TRAINING = re.compile(r"(?i)(?<![a-z])(?:loss|step|epoch|iter|iteration)\W{1,4}\d")
+_PROGRESS_BAR = re.compile(r"\d ?(?:it/s|s/it)")
+_FINISH = re.compile(
+    r"(?i)\b(?:training|run|job|tests?|fine-?tuning) (?:is |has |was )?(?:complete|finished|done|succeeded|passed)"
+    r"|finished (?:training|successfully)|successfully (?:finished|completed)|(?:completed|exits?) successfully"
+    r"|exit(?:ed with| code| status)?(?: code)?[ :=]+0\b|train_runtime|Avg bus bandwidth"
+    r"|(?:^|\] )(?:all )?(?:done|finished|ok)(?:[.!]*$| in \d)"
+)
+_GLUED_EXCEPTION = re.compile(r"(?:Runtime|Value|OS|torch\.[\w.]+)Error: .*")
+# torchrun's closing summary gives each failed process three lines.
+_SUMMARY = (
+    r"host +: (?P<host>[\w.-]*\w)\.?$",
+    r"rank +: (?P<rank>\d{1,7}) \(local_rank: (?P<local>\d{1,4})\)",
+    r"exitcode +: (?P<code>-?\d{1,10}) \(pid: (?P<pid>\d{1,9})\)",
+)
+_MOST_EVENTS = 20_000  # beyond these, only a few more of each signature are kept
+_MOST_LATE_EVENTS = 64
+
+
+def read(arguments: list[str]) -> Facts:
+    reader = _Reader()
+    sieve = Sieve(_texts(), tracebacks.FRAGMENTS)
+    unusable = []
+    for path in find_logs(arguments):
+        name = "stdin" if path == "-" else printable(path)
+        problems: list[str] = []
+        for number, raw in sieve.sift(_blocks(path, problems)):
+            for line in parse(name, number, raw):
+                reader.take(line)
+        unusable += [f"{name} {problem}" for problem in problems]
+    facts = reader.facts
+    complaint = "; ".join(unusable[:3]) + (f"; and {count(len(unusable) - 3, 'more file')}" if unusable[3:] else "")
+    if not facts.logs:
+        raise UsageError(complaint or "the log holds no text")
+    if complaint:
+        facts.notes.append(complaint)
+    facts.all_waits_read = not sieve.thinned("Watchdog caught collective operation timeout")
+    return facts
+
+
+def _texts() -> set[str]:
+    patterns = [*(form for each in SIGNATURES for form in each.forms), *exits.NOTICES, *clues.CLUES, *_SUMMARY]
+    training = [form for word in _TRAINING_WORDS for form in (word, word.title())]
+    return {*map(leading_text, patterns), *tracebacks.TEXTS, *training, "it/s", "s/it"}
+
+
+def _blocks(path: str, problems: list[str]) -> Iterator[bytes]:
+    try:
+        blocks = read_blocks(path)
+        head = next(blocks)
+        if len(head) < BLOCK_BYTES:  # only a paste is this small, and only a paste has these faults
+            head = unwrap(head if b"\n" in head else head.replace(b"\r", b"\n"))
+        yield from itertools.chain([head], blocks)
+    except NotALog as problem:
+        problems.append(str(problem))
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.facts = Facts()
+        self._tracebacks = tracebacks.Tracebacks()
+        self._summaries: dict[tuple[str, str], dict[str, str]] = {}
+        self._late: Counter[Signature] = Counter()
+        self._notice_of: dict[tuple[str, int], Event] = {}
+
+    def take(self, line: Line) -> None:
+        log = self.facts.logs[line.file]
+        log.last = line
+        in_traceback = self._tracebacks.follow(line)
+        if not (self._take_exit(line) or self._take_summary(line) or self._take_message(line, in_traceback)):
+            if training := _TRAINING.search(line.body):
+                log.trained_from = log.trained_from or line.number
+            if training or _PROGRESS_BAR.search(line.body):
+                log.progress, log.progress_line = log.progress + 1, line.number
+            if _FINISH.search(line.body):
+                log.finish_line = line.number
+        clues.take(self.facts, line)
+        line.trim()
+
+    def _take_message(self, line: Line, in_traceback: bool) -> bool:
+        if line.body.startswith(("raise ", "except ", "if ", "assert ")):  # source code, quoted by a traceback
+            return True
+        signature, line.focus = recognise(line.text) or (None, 0)
+        if signature and signature.kind is Kind.HARMLESS and (glued := _GLUED_EXCEPTION.search(line.text, line.focus)):
+            signature, line.focus = (recognise(glued[0]) or (None, 0))[0], glued.start()
+        raised = None if in_traceback else self._tracebacks.raised(line)
+        if raised and signature and signature.kind is Kind.HINT:
+            self._add(line, signature)
+            signature = tracebacks.RELAYED
+        elif raised and not signature:
+            signature = raised.meaning()
+        if not signature:
+            return in_traceback
+        if raised and raised.traceback.aside and signature.kind is not Kind.FAULT:
+            signature = tracebacks.ASIDE
+        event = self._add(line, signature)
+        if raised:
+            traceback = raised.traceback
+            event.exception, event.chained = raised.type, traceback.chained
+            event.stack = list(reversed(traceback.frames))
+            # torch adds its rank prefix in sys.excepthook, which only an uncaught exception reaches.
+            hooked = f"[rank{line.rank}]:" in line.text[: line.start]
+            event.fatal = not traceback.aside and (traceback.uncaught or hooked)
+        return True
+
+    def _take_exit(self, line: Line) -> bool:
+        for text, pattern, launcher in _NOTICES:
+            if text in line.text and (match := search(pattern, line.text)):
+                line.focus = match.start()
+                self._add_exit(
+                    line, {key: value for key, value in match.groupdict().items() if value is not None}, launcher
+                )
+                return True
+        return False
+
+    def _take_summary(self, line: Line) -> bool:
+        match = (
+            next(filter(None, (search(pattern, line.text) for pattern in _SUMMARY)), None)
+            if " : " in line.text
+            else None
+        )
+        if not match:
+            return False
+        if len(self._summaries) > _MOST_EVENTS:
+            self._summaries.clear()
+        said = self._summaries.setdefault(line.stream, {})
+        said.update(match.groupdict())
+        if "code" in said:
+            self._add_exit(line, self._summaries.pop(line.stream), "torchrun")
+        return True
+
+    def _add_exit(self, line: Line, said: dict[str, str], launcher: str) -> None:
+        code = exits.exit_code(said)
+        if code == 0:
+            return
+        if launcher:
+            self.facts.launchers.add(launcher)
+            line.rank = line.task = None  # the launcher wrote this line, not a rank
+        line.pid = int(said["pid"]) if "pid" in said else line.pid
+        event = self._notice_of.get((line.file, line.pid or 0))
+        if not event or event.exit_code != code or said.get("local") != str(event.line.local_rank):
+            event = self._add(line, exits.meaning(code))
+            event.exit_code, event.launcher, event.fatal = code, launcher, True
+            if line.pid and len(self._notice_of) < _MOST_EVENTS:
+                self._notice_of[line.file, line.pid] = event
+        about = event.line
+        about.host = said.get("host", about.host)
+        about.rank = int(said["rank"]) if "rank" in said else about.rank
+        about.local_rank = int(said["local"]) if "local" in said else about.local_rank
+        about.task = int(said["tasks"]) if said.get("tasks", "").isdigit() else about.task
+
+    def _add(self, line: Line, signature: Signature) -> Event:
+        facts = self.facts
+        event = Event(line, signature, len(facts.events), facts.logs[line.file].progress)
+        facts.counts[signature] += 1
+        if signature.kind is Kind.HARMLESS:
+            keep = facts.counts[signature] == 1
+        else:
+            self._late[signature] += len(facts.events) >= _MOST_EVENTS
+            keep = self._late[signature] <= _MOST_LATE_EVENTS
+        if keep:
+            facts.events.append(event)
+        return event
+
+
+_NOTICES = [(leading_text(pattern), pattern, launcher) for pattern, (launcher, _) in exits.NOTICES.items()]

@@ -1,0 +1,131 @@
+"""Picks the few lines worth reading out of a log of any size, in linear time and bounded memory.
+
+Python cannot afford to look at each line of a gigabyte. But logs repeat themselves: without its digits, a line has
+one of few shapes. Only a new shape is searched for the texts that matter, and a shape that keeps coming is thinned out.
+"""
+
+import collections
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+_DIGITS = b"0123456789abcdef"
+_ONLY_LETTERS = bytes(byte if bytes([byte]).isalpha() else 32 for byte in range(256))
+_COLOUR = re.compile(rb"\x1b\[[;?]*[A-Za-z]")
+
+_WIDEST = 8192  # a longer line is read as overlapping windows
+_OVERLAP = 512
+_TAIL_LINES = 40
+_MOST_REPEATS = 1 << 14  # of one shape; halves each time that this many lines have been let through
+_MOST_SHAPES = 10_000  # for one text
+_MOST_REMEMBERED_BYTES = 16 << 20
+
+
+class Sieve:
+    def __init__(self, texts: Iterable[str], fragments: Iterable[str]) -> None:
+        """Lets through lines that hold one of `texts` as whole words, or one of `fragments` anywhere."""
+        self._needles = {needle: _words(needle) for needle in map(_shape_of, texts)}
+        self._needles |= {_shape_of(fragment): set() for fragment in fragments}
+        self._shapes_found: collections.Counter[bytes] = collections.Counter()
+        self._known: set[bytes] = set()
+        self._known_bytes = 0
+        self._wanted: set[bytes] = set()
+        self._repeats: collections.Counter[int] = collections.Counter()  # by the shape's hash
+        self._passed = 0
+        self._thinned: set[bytes] = set()
+
+    def sift(self, blocks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+        """The wanted lines with their numbers, and the last few whatever they hold: they show how the log ends."""
+        first = 1
+        for block, is_last in _whole_lines(blocks):
+            lines = block.splitlines(keepends=True)
+            shapes = block.translate(None, _DIGITS).splitlines() if b"\r" not in block else _shapes_of(lines)
+            if len(block) > _WIDEST and max(map(len, lines)) > _WIDEST:
+                lines = [window for line in lines for window in _windows(line)]
+                shapes = _shapes_of(lines)
+            wanted = self._wanted_among(set(shapes))
+            end = max(len(lines) - _TAIL_LINES, 0) if is_last else len(lines)
+            chosen = (
+                [index for index, shape in enumerate(shapes[:end]) if shape in wanted and self._admit(shape)]
+                if wanted
+                else []
+            )
+            if chosen := chosen + list(range(end, len(lines))):
+                numbers = list(itertools.accumulate((line[-1] == 10 for line in lines), initial=first))
+                yield from ((numbers[index], lines[index]) for index in chosen)
+            first += block.count(b"\n")
+
+    def thinned(self, text: str) -> bool:
+        """Whether lines with this text were so many that some were passed over."""
+        return _shape_of(text) in self._thinned
+
+    def _wanted_among(self, shapes: set[bytes]) -> set[bytes]:
+        if self._known_bytes > _MOST_REMEMBERED_BYTES:
+            self._known, self._wanted, self._known_bytes = set(), set(), 0
+        if new := list(shapes - self._known):
+            self._known.update(new)
+            self._known_bytes += sum(map(len, new)) + 100 * len(new)
+            self._search(new)
+        return shapes & self._wanted
+
+    def _search(self, shapes: list[bytes]) -> None:
+        text = b"\n".join(shapes)
+        if b"\x1b" in text:
+            text = _COLOUR.sub(b"", text)
+        if not text.isascii():
+            text = text.replace(b"\xc2\xa0", b" ")
+        vocabulary = set(text.translate(_ONLY_LETTERS).split())
+        found = [needle for needle, words in self._needles.items() if words <= vocabulary and needle in text]
+        plain_shapes = text.split(b"\n") if found else []
+        for needle in found:
+            holders = [shape for shape, plain in zip(shapes, plain_shapes, strict=True) if needle in plain]
+            self._wanted.update(holders)
+            self._shapes_found[needle] += len(holders)
+            if self._shapes_found[needle] > _MOST_SHAPES:
+                del self._needles[needle]
+                self._thinned.add(needle)
+
+    def _admit(self, shape: bytes) -> bool:
+        if self._repeats[hash(shape)] > _MOST_REPEATS >> (self._passed // _MOST_REPEATS):
+            if shape in self._wanted:
+                self._wanted.remove(shape)
+                self._thinned.update(needle for needle in self._needles if needle in shape)
+            return False
+        self._repeats[hash(shape)] += 1
+        self._passed += 1
+        return True
+
+
+def _shape_of(text: str) -> bytes:
+    return text.encode().translate(None, _DIGITS)
+
+
+def _shapes_of(lines: list[bytes]) -> list[bytes]:
+    return [line.translate(None, _DIGITS + b"\r\n") for line in lines]
+
+
+def _words(needle: bytes) -> set[bytes]:
+    """Words that a text must have to hold the needle. Its first and last may be glued to another rank's output."""
+    words = needle.translate(_ONLY_LETTERS).split()
+    inner = words[needle[:1].isalpha() : len(words) - needle[-1:].isalpha()]
+    return set(inner or words[-1:])
+
+
+def _windows(line: bytes) -> list[bytes]:
+    if len(line) <= _WIDEST:
+        return [line]
+    return [line[start : start + _WIDEST] for start in range(0, len(line) - _OVERLAP, _WIDEST - _OVERLAP)]
+
+
+def _whole_lines(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
+    """Blocks that end where a line does, unless the line is endless, and whether each is the last."""
+    held = b""
+    for block in blocks:
+        if len(held) > 4 * _WIDEST:
+            keep = len(held) - _WIDEST  # so that the last block is never too short for a tail
+            cut = max(held.rfind(b"\n", 0, keep), held.rfind(b"\r", 0, keep)) + 1
+            endless = keep - cut > _WIDEST
+            yield held[: keep if endless else cut], False
+            held = held[keep - _OVERLAP if endless else cut :]
+        held += block
+    yield held, True

@@ -1,0 +1,183 @@
+"""The answer to "why did this job fail?", in the report's own terms."""
+
+from dataclasses import dataclass, field
+
+from preflight.diagnose.causes import CAUSES
+from preflight.diagnose.signatures import Kind, Signature
+from preflight.explain import diagnosis as diagnose
+from preflight.explain import triage
+from preflight.explain.facts import Diagnosis, Event, Facts
+from preflight.explain.identity import identify
+from preflight.explain.lines import Line
+from preflight.hostlist import natural_key
+from preflight.report.model import Finding
+from preflight.words import name_nodes, name_ranks, name_signal, shorten
+
+_PROOF_LINES = 3
+_PROOF_WIDTH = 300
+_ASIDE_WIDTH = 160
+_NEEDS_OTHER_NODES = ("gpu_hardware", "fabric_manager", "peer_died")
+_SETTLED = (
+    "user_exception",
+    "preempted",
+    "external_signal",
+    "host_out_of_memory",
+    "collective_mismatch",
+    "model_mismatch",
+)
+
+
+@dataclass
+class Aside:
+    """A line that is not the cause, standing for all that are like it."""
+
+    file: str
+    line: int
+    text: str
+    why: str
+    count: int
+
+
+@dataclass
+class Explanation:
+    failure: Finding | None
+    harmless: list[Aside]
+    consequences: list[Aside] = field(default_factory=list)
+    alternative: str | None = None  # a cause that fits as well
+    notes: list[str] = field(default_factory=list)
+
+
+def judge(facts: Facts) -> Explanation:
+    identify(facts)
+    failures = triage.standing(facts)
+    roots = triage.roots(failures)
+    diagnosis = diagnose.of_failure(facts, roots, failures) if roots else diagnose.of_silence(facts)
+    harmless = _asides(facts, [event for event in facts.events if event.kind is Kind.HARMLESS])
+    counted = set(failures)
+    survived = [event for event in facts.events if event.kind <= Kind.HINT and event not in counted]
+    if diagnosis:
+        survived = [event for event in survived if event.cause != diagnosis.cause and triage.outlived(facts, event)]
+    harmless += _asides(facts, survived, "the job did not stop for this")
+    if diagnosis is None:
+        return Explanation(None, harmless, notes=facts.notes)
+
+    finding = _finding(facts, diagnosis, roots[0] if roots else None, failures)
+    quoted = {id(line) for line in diagnosis.proof}
+    others = [event for event in failures if id(event.line) not in quoted and event.cause != diagnosis.cause]
+    separate = {event for event in roots if triage.tier(event) is triage.Tier.NAMED_FAULT}
+    also = {event.cause: event.line for event in reversed(others) if event in separate}
+    notes = [f"{line.file}:{line.number} shows another fault, {cause}" for cause, line in also.items()]
+    consequences = _consequences(facts, [event for event in others if event not in separate])
+    return Explanation(finding, harmless, consequences, diagnosis.rival, notes + facts.notes)
+
+
+def _finding(facts: Facts, diagnosis: Diagnosis, root: Event | None, failures: list[Event]) -> Finding:
+    ranks = diagnosis.ranks | {line.rank for line in diagnosis.culprits if line.rank is not None}
+    hosts = {line.host for line in diagnosis.culprits if line.host}
+    hosts |= {host for (host, _), rank in facts.rank_of_process.items() if host and rank in diagnosis.ranks}
+    nodes = sorted(hosts, key=natural_key)
+    summary = shorten(diagnosis.says, 240)
+    finding = Finding(diagnosis.layer, diagnosis.cause, summary[0].upper() + summary[1:], sorted(ranks), nodes)
+    if diagnosis.culprits and (who := _who(finding, diagnosis.culprits[0])):
+        finding.summary += f" ({who})"
+    if diagnosis.cause in _NEEDS_OTHER_NODES and facts.hosts - hosts:
+        finding.exclude = nodes
+    finding.evidence = _quotes(diagnosis) + diagnosis.remarks
+    finding.advice = _advice(facts, diagnosis)
+    victims = {event.line.rank for event in failures if event.signature.symptom}
+    finding.affected = sorted(rank for rank in victims - ranks if rank is not None) if ranks else []
+    if root:
+        finding.stack = root.stack if root.cause == "user_exception" else []
+        crashes = (event.exit_code or 0 for event in failures if event.cause == diagnosis.cause)
+        finding.signal = next((name_signal(-code) for code in crashes if code < 0), None)
+        finding.evidence += _correct_torchrun(finding, failures)
+    return finding
+
+
+def _who(finding: Finding, line: Line) -> str:
+    ranks = name_ranks(finding.ranks) if finding.ranks else ""
+    if not ranks and line.local_rank is not None:
+        ranks = f"local rank {line.local_rank}"
+    return f"{ranks} on {name_nodes(finding.nodes)}".strip() if finding.nodes else ranks
+
+
+def _correct_torchrun(finding: Finding, failures: list[Event]) -> list[str]:
+    named = next((event.line.rank for event in failures if event.launcher == "torchrun"), None)
+    if (
+        named is None
+        or named in finding.ranks
+        or not (finding.ranks or finding.cause in ("peer_died", "collective_timeout"))
+    ):
+        return []
+    return [f'torchrun\'s "Root Cause", rank {named}, is only the first that it saw exit.']
+
+
+def _quotes(diagnosis: Diagnosis) -> list[str]:
+    """A few lines that each say something new."""
+    chosen: dict[object, Line] = {}
+    for line in [*diagnosis.proof, *diagnosis.culprits]:
+        words = "".join(filter(str.isalpha, line.text[line.focus : line.focus + 100]))
+        chosen.setdefault((words, line.rank) if line.rank in diagnosis.ranks else words, line)
+    return [f"{line.file}:{line.number}: {line.excerpt(_PROOF_WIDTH)}" for line in [*chosen.values()][:_PROOF_LINES]]
+
+
+def _advice(facts: Facts, diagnosis: Diagnosis) -> list[str]:
+    cause = CAUSES[diagnosis.cause]
+    advice = [*diagnosis.requests, cause.fix]
+    if diagnosis.rival:
+        rival = CAUSES[diagnosis.rival]
+        advice += [
+            f"{diagnosis.rival} fits too: {rival.meaning}",
+            f"To confirm {diagnosis.cause}: {cause.confirm}",
+            f"To confirm {diagnosis.rival}: {rival.confirm}",
+        ]
+    if diagnosis.cause not in _SETTLED:
+        advice.append(f"Test the same nodes, image and settings: `{_command(facts, diagnosis)}`")
+    return advice
+
+
+def _command(facts: Facts, diagnosis: Diagnosis) -> str:
+    meeting = CAUSES[diagnosis.cause].group == "meeting"
+    # torchrun starts no worker until every node has come, so it cannot tell which one did not.
+    if "srun" in facts.launchers and (meeting or "torchrun" not in facts.launchers):
+        command = "srun preflight"
+    elif "torchrun" in facts.launchers:
+        command = "torchrun <the job's flags> -m preflight"
+    elif "mpirun" in facts.launchers:
+        command = "mpirun <the job's flags> preflight"
+    else:
+        command = "<the job's launcher> preflight" if meeting or len(facts.hosts) > 1 else "preflight"
+    return command + (" --only rendezvous" if meeting and not diagnosis.rival else "")
+
+
+def _consequences(facts: Facts, events: list[Event]) -> list[Aside]:
+    telling = [event for event in events if triage.tier(event) < triage.Tier.BARE_EXIT or event.exit_code == -6]
+    asides = _asides(facts, telling)
+    if facts.stopped:
+        line = next(iter(facts.stopped.values()))
+        asides.append(
+            Aside(
+                line.file,
+                line.number,
+                line.excerpt(_ASIDE_WIDTH),
+                "the launcher stopped the other ranks",
+                len(facts.stopped),
+            )
+        )
+    return asides
+
+
+def _asides(facts: Facts, events: list[Event], why: str = "") -> list[Aside]:
+    firsts: dict[Signature, Line] = {}
+    for event in events:
+        firsts.setdefault(event.signature, event.line)
+    return [
+        Aside(
+            line.file, line.number, line.excerpt(_ASIDE_WIDTH), why or _lower(signature.says), facts.counts[signature]
+        )
+        for signature, line in firsts.items()
+    ]
+
+
+def _lower(sentence: str) -> str:
+    return sentence if sentence[1].isupper() else sentence[0].lower() + sentence[1:]
