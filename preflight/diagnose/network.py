@@ -18,12 +18,16 @@ def judge(evidence: LayerEvidence) -> Judgement:
     failures = list(_missing_interfaces(scene))
     for nth in range(max((len(survey.choice.addresses) for survey in surveys.values()), default=0)):
         paths = Paths(surveys, nth)
+        judgement.warnings += _survivable_black_holes(scene, paths)
         for rule in (_unusable_addresses, _black_holes, _no_carrier, _wrong_networks, _firewalls, _broken_pairs):
             failures += rule(scene, paths)
     # A firewall blocks every interface of a node at once, and that is one fault.
     judgement.failures = list({(each.cause, each.summary): each for each in failures}.values())
     if not judgement.failures:
         judgement.failures += _unlike_choices(scene)
+    if {node for finding in judgement.failures for node in finding.exclude} >= set(evidence.nodes):
+        for finding in judgement.failures:
+            finding.exclude = []
     if not judgement.failures:
         judgement.warnings += _doubts(scene)
     if late := [node for node, survey in surveys.items() if survey.retried]:
@@ -52,9 +56,7 @@ def _missing_interfaces(scene: say.Scene) -> Iterator[Finding]:
 def _unusable_addresses(scene: say.Scene, paths: Paths) -> Iterator[Finding]:
     """Addresses that lead every peer to something else: to itself, as loopback and docker0 do, or to a stranger."""
     by_name, others = [], []
-    for node, dials in paths.unreached().items():
-        if scene.alone:
-            continue
+    for node, dials in () if scene.alone else paths.unreached().items():
         if paths.address[node].is_loopback and scene.surveys[node].choice.origin in ("hostname", "unresolved"):
             by_name.append(node)
         elif paths.address[node].is_loopback or any(dial.ours_too or dial.outcome == "stranger" for dial in dials):
@@ -63,6 +65,16 @@ def _unusable_addresses(scene: say.Scene, paths: Paths) -> Iterator[Finding]:
         yield say.loopback_hostname(scene, paths, by_name, paths.take_into(by_name))
     if others:
         yield say.wrong_interface(scene, paths, others, paths.take_into(others))
+
+
+def _survivable_black_holes(scene: say.Scene, paths: Paths) -> Iterator[Finding]:
+    stalled = [pair for pair, dial in paths.failed.items() if dial.outcome == "stalled"]
+    if stalled and all(scene.surveys[node].mtu_probing for node, _ in stalled):
+        warning = say.mtu_black_hole(scene, paths, paths.take(stalled))
+        warning.exclude = []
+        warning.evidence.append("net.ipv4.tcp_mtu_probing is on, so each connection should recover after some seconds")
+        paths.passed.update(stalled)
+        yield warning
 
 
 def _black_holes(scene: say.Scene, paths: Paths) -> Iterator[Finding]:
@@ -136,6 +148,7 @@ def _doubts(scene: say.Scene) -> Iterator[Finding]:
     spares = {(node, peer): dial for node, peer, dial in failed if dial.address in scene.surveys[peer].choice.spares}
     if spares:
         yield say.bad_spares(scene, spares)
-    chosen = {(node, peer): dial for node, peer, dial in failed if dial.address in scene.surveys[peer].choice.addresses}
-    if chosen:  # only silence is left: anything else was a failure
-        yield say.no_answer(scene, chosen)
+    if silent := {
+        (node, peer): dial for node, peer, dial in failed if dial.outcome == "silent" and (node, peer) not in spares
+    }:
+        yield say.no_answer(scene, silent)

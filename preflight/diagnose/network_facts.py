@@ -75,6 +75,7 @@ class Survey:
     interfaces: list[Address] = field(default_factory=list)
     connecting: list[str] = field(default_factory=list)  # our interfaces at which a neighbour reached us
     port_range: str | None = None
+    mtu_probing: bool = False  # its TCP falls back to small packets when large ones vanish
 
     @classmethod
     def load(cls, record: dict[str, Any]) -> "Survey":

@@ -29,8 +29,9 @@ class Paths:
                     self.passed.add((node, peer))
                 elif dial.outcome != "silent":
                     self.failed[node, peer] = dial
-        self.reached = {peer for _, peer in self.passed}
-        self.reaching = {node for node, _ in self.passed}
+        connected = self.passed | {pair for pair, dial in self.failed.items() if dial.outcome == "stalled"}
+        self.reached = {peer for _, peer in connected}
+        self.reaching = {node for node, _ in connected}
 
     def unreached(self) -> dict[str, list[Dial]]:
         """The nodes that nobody could reach, with the failed dials to each."""

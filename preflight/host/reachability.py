@@ -1,15 +1,18 @@
 """A listener, and the dials that test the way to it.
 
 A dial sends the listener's secret and then lines of padding, and each line is answered with a short one.
-Only the kernel gives a dial up, when its packets go unacknowledged. The peer's kernel acknowledges them even while
-the peer's program gets no CPU, so a busy machine at either end cannot look like a broken network.
+A dial fails only while the kernel holds packets that nobody has acknowledged. The peer's kernel acknowledges them even
+when the peer's program gets no CPU, so a busy machine at either end cannot look like a broken network.
 """
 
 import asyncio
 import errno
+import fcntl
 import secrets
 import selectors
 import socket
+import sys
+import termios
 import threading
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
@@ -22,9 +25,10 @@ T = TypeVar("T")
 
 BULK = (24_000,)  # more than two jumbo frames, and less than any receive window
 # Each goes out as one packet of that size, so the first that is lost shows the path's limit.
-LADDER = (576, 1000, 1200, 1280, *range(1300, 1501, 20), 1550, 1600, 2044, 3000, 4092, 4200, 6000, 8000, 8192, 8500)
-LADDER += (8896, 8950, 9000, 9216, *BULK)
+_COMMON_MTUS = (576, 1000, 1280, 1450, 1492, 1600, 2044, 4092, 4200, 8192, 8896, 8950, 9001, 9216)
+LADDER = (*sorted({*_COMMON_MTUS, *range(1200, 1521, 20), *range(2000, 9001, 500)}), *BULK)
 
+_POLL_SECONDS = 0.1
 _ANSWER = b"preflight\n"
 _OUTCOMES: dict[int | None, Outcome] = {
     **dict.fromkeys((errno.ECONNREFUSED, errno.EACCES, errno.EPERM), "refused"),
@@ -94,7 +98,7 @@ class Listener:
 async def dial(
     peer: int, address: Address, port: int, secret: str, sizes: Iterable[int], seconds: float, patience: float
 ) -> Dial:
-    """The kernel gives up after `seconds` without an acknowledgement; we wait `patience` for the peer's program."""
+    """Waits `seconds` for an acknowledgement from the peer's kernel, and `patience` for an answer from its program."""
     result = Dial(peer, address, "ok")
     loop = asyncio.get_running_loop()
 
@@ -115,20 +119,22 @@ async def dial(
 
     family, place = _place(address, port)
     try:
-        with _socket(family, seconds) as line:
+        with _socket(family) as line:
             conversation = asyncio.ensure_future(converse(line, place))
-            await asyncio.wait([conversation], timeout=max(patience, seconds + 1))
-            if conversation.cancel():
-                await asyncio.wait([conversation])
-                result.outcome = "silent" if _is_connected(line) else "timeout"
-            else:
-                conversation.result()
+            seen, since = None, loop.time()
+            while not (await asyncio.wait([conversation], timeout=_POLL_SECONDS))[0]:
+                now, waiting = loop.time(), _unacknowledged(line)
+                if (waiting, result.passed) != seen:
+                    seen, since = (waiting, result.passed), loop.time()
+                elif now - since > (seconds if waiting else max(seconds, patience)) and conversation.cancel():
+                    await asyncio.wait([conversation])
+                    result.outcome = "silent" if not waiting else "stalled" if result.passed else "timeout"
+                    return result
+            conversation.result()
     except OSError as error:
         if error.errno not in _OUTCOMES:
             raise  # such as running out of file descriptors, which says nothing about the network
-        result.outcome = _OUTCOMES[error.errno]
-        if result.passed:
-            result.outcome = "stalled" if error.errno == errno.ETIMEDOUT else "timeout"
+        result.outcome = "timeout" if result.passed else _OUTCOMES[error.errno]  # it was our peer, and is gone
     return result
 
 
@@ -136,8 +142,8 @@ async def knock(address: Address, port: int, seconds: float) -> bool:
     """Whether a machine is there at all: a refusal is an answer too."""
     family, place = _place(address, port)
     try:
-        with _socket(family, seconds) as line:
-            await asyncio.wait_for(asyncio.get_running_loop().sock_connect(line, place), seconds + 1)
+        with _socket(family) as line:
+            await asyncio.wait_for(asyncio.get_running_loop().sock_connect(line, place), seconds)
     except (OSError, asyncio.TimeoutError) as error:
         return isinstance(error, ConnectionRefusedError)
     return True
@@ -162,17 +168,19 @@ def _place(address: Address, port: int) -> tuple[socket.AddressFamily, tuple[Any
     return (socket.AF_INET6, (ip, port, 0, int(index or 0))) if ":" in ip else (socket.AF_INET, (ip, port))
 
 
-def _socket(family: socket.AddressFamily, seconds: float) -> socket.socket:
+def _socket(family: socket.AddressFamily) -> socket.socket:
     line = socket.socket(family)
     line.setblocking(False)
     line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    with suppress(AttributeError, OSError):  # Linux only; elsewhere `patience` ends the dial
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
     return line
 
 
-def _is_connected(line: socket.socket) -> bool:
+def _unacknowledged(line: socket.socket) -> int:
+    """The bytes that the kernel still waits to have acknowledged. A connection request counts as one."""
     try:
-        return bool(line.getpeername())
+        line.getpeername()
     except OSError:
-        return False
+        return 1
+    with suppress(OSError):  # where the kernel does not tell, a stall is only silence
+        return int.from_bytes(fcntl.ioctl(line, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    return 0

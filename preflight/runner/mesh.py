@@ -17,9 +17,11 @@ from preflight.runner.seats import Seat
 
 ALL_PAIRS_UP_TO = 64
 
-_FIRST_SECONDS = 2.5
-_SECOND_SECONDS = 4.5
+# TCP asks again after 1 s and 3 s, so five requests in a row must be lost before a path counts as broken.
+_FIRST_SECONDS = 2.0
+_SECOND_SECONDS = 4.0
 _MOST_INTERFACES = 32
+_TCP_SETTINGS = Path("/proc/sys/net/ipv4")  # they govern IPv6 too
 _PIECE = 800  # bytes: a larger write would wedge the store's client in an MTU black hole
 
 
@@ -91,7 +93,8 @@ class Mesh:
         """Repeats each failed dial with packets of rising size, and tries the neighbours' other interfaces."""
         survey, local = self.survey, addresses.local()
         survey.interfaces = [each for each in addresses.first_of_each(local).values() if not each.is_link_local]
-        survey.port_range = "-".join((sysfs.text(Path("/proc/sys/net/ipv4/ip_local_port_range")) or "").split()) or None
+        survey.port_range = "-".join((sysfs.text(_TCP_SETTINGS / "ip_local_port_range") or "").split()) or None
+        survey.mtu_probing = bool(sysfs.number(_TCP_SETTINGS / "tcp_mtu_probing"))
         candidates = [each for each in survey.interfaces if each.running and not each.is_loopback]
         cards = self._exchange("others", [self._listener.secret, self._open(candidates)], self._neighbours)
         others = [target for peer, card in cards.items() for target in _targets(peer, *card)]

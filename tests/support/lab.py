@@ -55,6 +55,7 @@ class Lab:
         self.ipv6 = ipv6
         self._hosts = [*self.nodes, HEAD]
         self._name = f"preflight{secrets.token_hex(4)}"
+        self._interfaces: dict[int, str] = {}  # by network
         self._slurm_conf: Path | None = None
         self._daemons: list[subprocess.Popen[bytes]] = []
         self._teardown = ExitStack()
@@ -71,6 +72,8 @@ class Lab:
             for host in self._hosts:
                 self._set_up_names(host)
                 self.ip(host, "link set lo up")
+                # Or an IPv6 address would be unusable for its first seconds.
+                self.run(host, ["sh", "-c", "echo 0 > /proc/sys/net/ipv6/conf/default/accept_dad || true"])
             self.add_network("eth0", 0)
             self._teardown = self._teardown.pop_all()
         return self
@@ -117,21 +120,20 @@ class Lab:
 
     def add_network(self, interface: str, network: int) -> None:
         """Gives every host one more interface, on a switch of its own, with `address(node, network)`."""
+        self._interfaces[network] = interface
         self.ip(_SWITCH, f"link add br{network} up type bridge mcast_snooping 0")
         for host in self._hosts:
             peer = f"peer name {interface} netns {self._namespace(host)}"
             self.ip(_SWITCH, f"link add {_port(host, network)} up master br{network} type veth {peer}")
-            address = self.address(host, network) + ("/64 nodad" if self.ipv6 else "/24")
+            address = self.address(host, network) + ("/64" if self.ipv6 else "/24")
             self.ip(host, f"address add {address} dev {interface}", f"link set {interface} up")
-        # The kernel notes a carrier up to a second late, and until then the interface does not count as running.
         for host in self._hosts:
-            show = ("ip", "-n", self._namespace(host), "link", "show", interface)
-            _wait_until(lambda show=show: "state UP" in _call(*show), f"{interface} of {host} to come up")
+            self._await_carrier(host, interface, True)
 
-    def start_slurm(self) -> None:
-        """A controller on "head" and a slurmd with 4 CPUs on each node. Their logs are in `folder`."""
-        folder = self.folder
-        (folder / "slurm.conf").write_text(self._slurm_settings())
+    def start_slurm(self, **settings: object) -> None:
+        """A controller on "head" and a slurmd with 4 CPUs on each node. `settings` add to slurm.conf."""
+        folder = self.folder  # which also gets each daemon's log
+        (folder / "slurm.conf").write_text(self._slurm_settings(settings))
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused, but detecting one fails in here
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(secrets.token_bytes(128))
@@ -160,8 +162,12 @@ class Lab:
             self._filter(host, f"{'ip6' if self.ipv6 else 'ip'} saddr {self.address(other)} drop")
 
     def unplug(self, node: str, network: int = 0) -> None:
-        self.ip(_SWITCH, f"link set {_port(node, network)} down")
-        self._repairs.callback(self.ip, _SWITCH, f"link set {_port(node, network)} up")
+        def set_port(state: str) -> None:
+            self.ip(_SWITCH, f"link set {_port(node, network)} {state}")
+            self._await_carrier(node, self._interfaces[network], state == "up")
+
+        set_port("down")
+        self._repairs.callback(set_port, "up")
 
     def loopback_name(self, node: str) -> None:
         """On that host alone, its own name resolves to 127.0.1.1, as Debian's installer arranges."""
@@ -184,8 +190,7 @@ class Lab:
             )
             self._repairs.callback(self.ip, node, f"link delete {name}", f"link delete v{name}")
         for node in self.nodes:
-            show = ("ip", "-n", self._namespace(node), "link", "show", name)
-            _wait_until(lambda show=show: "state UP" in _call(*show), f"{name} of {node} to come up")
+            self._await_carrier(node, name, True)
 
     def mtu_black_hole(self, node: str) -> None:
         """Every host sends 9000-byte packets, and this one's switch port silently drops those over 1500."""
@@ -221,6 +226,11 @@ class Lab:
         _call("ip", "netns", "delete", self._namespace(place))
         shutil.rmtree(self._etc(place), ignore_errors=True)
 
+    def _await_carrier(self, host: str, interface: str, present: bool) -> None:
+        """The kernel notes a change up to a second late."""
+        show = ("ip", "-n", self._namespace(host), "link", "show", interface)
+        _wait_until(lambda: ("state UP" in _call(*show)) == present, f"the carrier of {interface} on {host}")
+
     def _set_up_names(self, host: str) -> None:
         etc = self._etc(host)
         etc.mkdir(parents=True)
@@ -248,7 +258,7 @@ class Lab:
             quiet = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             self._daemons.append(subprocess.Popen(command, **quiet, start_new_session=True))
 
-    def _slurm_settings(self) -> str:
+    def _slurm_settings(self, more: dict[str, object]) -> str:
         settings = {
             "ClusterName": self._name,
             "SlurmctldHost": f"{HEAD}({self.address(HEAD)})",
@@ -270,7 +280,7 @@ class Lab:
             "KillWait": 5,
             **({"CommunicationParameters": "EnableIPv6,DisableIPv4"} if self.ipv6 else {}),
         }
-        lines = [f"{key}={value}" for key, value in settings.items()]
+        lines = [f"{key}={value}" for key, value in (settings | more).items()]
         lines += [f"NodeName={node} NodeAddr={self.address(node)} CPUs=4" for node in self.nodes]
         return "\n".join([*lines, "PartitionName=lab Nodes=ALL Default=YES", ""])
 
