@@ -1,0 +1,29 @@
+#!/bin/bash
+# For admins: check some nodes, and drain the bad ones with preflight's reason.
+#
+#   sbatch --nodelist=NODES drain.sbatch [OPTIONS FOR PREFLIGHT]            only says what it would drain
+#   DRAIN=yes sbatch --nodelist=NODES drain.sbatch [OPTIONS FOR PREFLIGHT]  needs the right to update nodes
+
+#SBATCH --job-name=preflight
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --time=20
+# Remove one # where your site wants GPUs asked for by number:
+##SBATCH --gpus-per-node=8
+
+verdict=$(mktemp) || exit
+trap 'rm "$verdict"' EXIT
+srun preflight "$@" | tee "$verdict"
+status=${PIPESTATUS[0]}
+((status != 0)) || exit 0
+
+sed -n 's/^[ 0-9:]*preflight: exclude=\([^ ]*\) reason=/\1 /p' "$verdict" | sort -u | while read -r nodes reason; do
+    if [[ $DRAIN != yes ]]; then
+        echo "drain: with DRAIN=yes, this would drain $nodes"
+    elif scontrol update NodeName="$nodes" State=DRAIN Reason="preflight: $reason"; then
+        echo "drain: drained $nodes; undo with: scontrol update NodeName=$nodes State=RESUME"
+    else
+        echo "drain: could not drain $nodes"
+    fi
+done
+exit "$status"
