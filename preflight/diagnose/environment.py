@@ -30,7 +30,9 @@ def judge(evidence: LayerEvidence) -> Judgement:
     software = evidence.recorded("software")
     if not software:
         return Judgement()
-    versions = [(rank, _with_node_versions(found, evidence.environments.get(rank.node, {}))) for rank, found in software]
+    versions = [
+        (rank, _with_node_versions(found, evidence.environments.get(rank.node, {}))) for rank, found in software
+    ]
     settings = [(rank, comparable_settings(found)) for rank, found in evidence.recorded("settings")]
     every_setting = sorted({name for _, found in settings for name in found})
     first = software[0][1]

@@ -44,6 +44,8 @@ class LayerEvidence:
     ranks: list[RankEvidence]
     environments: dict[str, dict[str, Any]] = field(default_factory=dict)  # by node, as far as earlier layers got
     stalled_seconds: float | None = None  # set when the layer was halted for making no progress
+    alone: bool = False  # in this layer no rank waits for another
+    lead_node: str = ""
 
     @property
     def nodes(self) -> list[str]:
@@ -62,6 +64,7 @@ class LayerEvidence:
 class Judgement:
     failures: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
+    ignored: list[Finding] = field(default_factory=list)  # filled by the policy, not by judges
     notes: list[str] = field(default_factory=list)
     detail: str = ""  # a few words for the layer's line
     bandwidth: list[Bandwidth] = field(default_factory=list)

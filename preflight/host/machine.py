@@ -47,23 +47,6 @@ def interfaces() -> list[dict[str, Any]]:
     return found
 
 
-def available_memory(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """What this process may still take, within the limit that Slurm or a container sets."""
-    available: int = psutil.virtual_memory().available
-    for line in _read(membership).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers not in ("", "memory"):
-            continue
-        limit_file = "memory.limit_in_bytes" if controllers else "memory.max"
-        own = Path(group.lstrip("/"))
-        for folder in (cgroups / controllers / ancestor for ancestor in (own, *own.parents)):
-            if (limit := _read(folder / limit_file).strip()).isdigit():
-                # Not memory.current: it counts the page cache, which the kernel gives back.
-                usage = dict(entry.split() for entry in _read(folder / "memory.stat").splitlines())
-                available = min(available, int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0))
-    return max(available, 0)
-
-
 def port_holder(port: int) -> str | None:
     """The process that listens on a port, if this user may know."""
     try:
@@ -77,7 +60,7 @@ def port_holder(port: int) -> str | None:
 
 
 def _cpu_model() -> str:
-    models = (line.partition(":")[2] for line in _read(Path("/proc/cpuinfo")).splitlines() if "model name" in line)
+    models = (line.partition(":")[2] for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line)
     return next(models, platform.machine()).strip()
 
 
@@ -91,10 +74,3 @@ def _shm_bytes() -> int | None:
 def _soft_limit(kind: int) -> int | None:
     soft, _ = resource.getrlimit(kind)
     return None if soft == resource.RLIM_INFINITY else soft
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""

@@ -25,7 +25,9 @@ def effective(environ: Mapping[str, str], nccl_version: str | None = None) -> di
     for path in reversed(_config_files(environ, nccl_version)):
         merged |= _read_config(path)
     merged |= environ
-    return {name: MASK if _SECRET.search(name) else merged[name] for name in sorted(filter(_RECORDED.fullmatch, merged))}
+    return {
+        name: MASK if _SECRET.search(name) else merged[name] for name in sorted(filter(_RECORDED.fullmatch, merged))
+    }
 
 
 def _config_files(environ: Mapping[str, str], nccl_version: str | None) -> list[Path]:

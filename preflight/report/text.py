@@ -101,7 +101,9 @@ def _environment_rows(report: Report, finding: Finding) -> dict[str, list[str]]:
     if node is None or not node.environment:
         return {}
     facts: dict[str, Any] = node.environment
-    known = [f"{name} {facts[name]}" for name in ("python", "torch", "cuda", "nccl", "driver", "kernel") if facts.get(name)]
+    known = [
+        f"{name} {facts[name]}" for name in ("python", "torch", "cuda", "nccl", "driver", "kernel") if facts.get(name)
+    ]
     if isinstance(facts.get("shm_bytes"), int):
         known.append(f"/dev/shm {size(facts['shm_bytes'])}")
     settings = facts["settings"] if isinstance(facts.get("settings"), dict) else {}

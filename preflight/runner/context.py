@@ -1,6 +1,7 @@
 """The `ctx` that a probe gets. Only workers import this."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import cached_property
@@ -37,6 +38,7 @@ class Context:
         self.device = torch.device("cuda", seat.local_rank) if seat.backend == "nccl" else torch.device("cpu")
         # Far beyond the supervisor's deadline, so that torch's watchdog never destroys the evidence of a hang.
         self.torch_timeout = timedelta(seconds=max(1800, 10 * seat.timeout))
+        self.environ = dict(os.environ)  # the user's, before the worker adds its logging settings
         self._send = send
 
     @contextlib.contextmanager
@@ -53,6 +55,11 @@ class Context:
     def warn(self, text: str) -> None:
         self._send({"event": "warn", "text": str(text)})
 
+    def summarize(self, text: str) -> None:
+        """A few words for the layer's line of the report."""
+        if self.rank == 0:
+            self.record("_detail", text)
+
     def progress(self) -> None:
         """Tells the supervisor that a long step is still moving."""
         self._send({"event": "progress"})
@@ -67,14 +74,19 @@ class Context:
         if self.device.type == "cuda" and torch.cuda.is_initialized():
             torch.cuda.synchronize(self.device)
 
-    def check(self, what: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float = 0.0) -> None:
-        """Fails with `wrong_result` unless every element is right. `tolerance` is relative to the largest."""
+    def check(
+        self, what: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float = 0.0, scale: Any = None
+    ) -> None:
+        """Fails with `wrong_result` unless every element is right. `tolerance` is relative to the largest element
+        of `scale`, or else of `expected`.
+        """
         if actual.shape != expected.shape:
             raise Fault("wrong_result", f"{what}: the shape is {list(actual.shape)}, expected {list(expected.shape)}")
         if torch.equal(actual, expected):
             return
         actual, expected = actual.detach().flatten(), expected.detach().flatten()
-        wrong = ~((actual - expected).abs() <= tolerance * expected.abs().max())  # written so that NaN is wrong
+        allowed = tolerance * (expected if scale is None else scale).detach().abs().max()
+        wrong = ~((actual - expected).abs() <= allowed)  # written so that NaN is wrong
         if wrong.any():
             first = int(wrong.to(torch.uint8).argmax())
             raise Fault(
@@ -93,3 +105,13 @@ class Context:
     @cached_property
     def ranks_by_node(self) -> list[list[int]]:
         return unpack_layout(self.store.get("layout"))
+
+    @cached_property
+    def node_mesh(self) -> Any:
+        """A DeviceMesh of nodes by the ranks on each, or None where nodes differ in size. Every rank must ask."""
+        from torch.distributed.device_mesh import DeviceMesh
+
+        if len({len(ranks) for ranks in self.ranks_by_node}) > 1:
+            return None
+        layout = torch.tensor(self.ranks_by_node, device="cpu")
+        return DeviceMesh(self.device.type, layout, mesh_dim_names=("across_nodes", "within_node"))

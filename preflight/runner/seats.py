@@ -3,6 +3,7 @@
 import itertools
 import json
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,11 @@ class Seat:
     store_port: int
     store_prefix: str
     parameters: dict[str, Any]  # what the trial asks of its probes
+
+
+def needs_fresh_interpreter(settings: Iterable[str]) -> bool:
+    """NCCL and gloo read their settings at first use. Any other may be read when torch is imported."""
+    return not all(name.startswith(("NCCL_", "GLOO_")) for name in settings)
 
 
 def pack_layout(node_of_rank: list[int]) -> bytes:

@@ -1,0 +1,61 @@
+"""`preflight`: the check itself, and the job behind it."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+
+from preflight import __version__
+from preflight.cli import options as run_options
+from preflight.cli.parser import Parser
+from preflight.errors import UsageError
+from preflight.launch import job
+
+_DESCRIPTION = """\
+Tests a distributed PyTorch set-up layer by layer, stops at the first layer that breaks, and says where and why.
+Layers: rendezvous, environment, device, network, process_group, broadcast, ddp, fsdp2, all_reduce.
+
+  preflight                        check this machine, a rank per GPU
+  torchrun FLAGS -m preflight      check the job that torchrun starts
+  srun preflight                   check the job that srun starts; mpirun too
+  srun preflight -- COMMAND...     check, then become COMMAND if the check passes
+
+  preflight explain LOG...         diagnose a job that has already failed
+  preflight show REPORT            print a report again, as text, Markdown, HTML, JUnit or Prometheus
+  preflight diff A B               compare two reports
+  preflight accept                 the long acceptance run, under any launcher
+  preflight template [NAME]        list or print the sbatch templates"""
+_EPILOG = """\
+Each option also reads PREFLIGHT_<NAME>, such as PREFLIGHT_JOIN_TIMEOUT.
+Exit codes: 0 passed, 1 failed, 2 wrong usage, 3 failed with nodes to exclude, 4 a fault in preflight, 128+N signal N."""
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("preflight", _DESCRIPTION, usage="preflight [OPTIONS] [-- COMMAND...]", epilog=_EPILOG)
+    parser.add_argument("--version", action="version", version=f"preflight {__version__}")
+    run_options.add_run_options(parser)
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    command = arguments[split + 1 :]
+    with one_complaint_per_node():
+        parsed = run_options.parse(parser, arguments[:split])
+        # Imported late, so that --help is instant.
+        from preflight.launch.command import check_runnable
+        from preflight.runner import suite
+        from preflight.runner.supervisor import supervise
+
+        options = run_options.to_options(parsed)
+        if "--" in arguments:
+            check_runnable(command, os.environ)
+    return supervise(options, suite.check, command)
+
+
+@contextlib.contextmanager
+def one_complaint_per_node() -> Iterator[None]:
+    """A node's ranks share their options and files, so all find the same mistake."""
+    try:
+        yield
+    except UsageError as error:
+        if job.is_first_on_node(os.environ):
+            raise
+        time.sleep(2)  # an early exit would make the launcher end the rank that complains
+        raise SystemExit(2) from error

@@ -1,0 +1,157 @@
+"""The options of a run, from the command line and from PREFLIGHT_* variables."""
+
+import argparse
+import ast
+import difflib
+import math
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from preflight.cli.parser import Parser
+from preflight.diagnose.causes import CAUSES
+from preflight.diagnose.policy import Policy
+from preflight.errors import UsageError
+from preflight.runner.layers import BUILT_IN, POSTMORTEM, Layer, reasons_to_skip
+from preflight.runner.options import Options
+
+
+def number(lowest: float, inclusive: bool = False) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (lowest < value < 1e9 or (inclusive and value == lowest)):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number {'from' if inclusive else 'above'} {lowest:g}")
+        return value
+
+    return parse
+
+
+def _ranks(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,4}", text) or not 1 <= int(text) <= 1024:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 1024")
+    return int(text)
+
+
+def _backend(text: str) -> str:
+    if text not in ("auto", "nccl", "gloo"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not auto, nccl or gloo")
+    return text
+
+
+def _names(text: str) -> list[str]:
+    if not (names := re.findall(r"[^,\s]+", text)):
+        raise argparse.ArgumentTypeError("it names nothing")
+    return names
+
+
+def _causes(text: str) -> list[str]:
+    for name in _names(text):
+        if name not in CAUSES:
+            close = difflib.get_close_matches(name, CAUSES, 1)
+            raise argparse.ArgumentTypeError(
+                f"there is no cause {name!r}" + "".join(f"; is it {each}?" for each in close)
+            )
+    return _names(text)
+
+
+def _setting(text: str) -> list[tuple[str, str]]:
+    if not (match := re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", text, re.DOTALL)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form VAR=VALUE")
+    return [(match[1], match[2])]
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).absolute()
+
+
+def add_run_options(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--out", type=_path, metavar="DIR", help="where the report and the ranks' logs go (default: a new folder)")
+    add("--backend", type=_backend, metavar="auto|nccl|gloo", help="auto is NCCL where the job has or expects GPUs")
+    add(
+        "--ranks",
+        type=_ranks,
+        metavar="N",
+        help="ranks to start on a node, unless a launcher did (default: one per GPU)",
+    )
+    add("--timeout", type=number(0), metavar="S", help="how long a layer may make no progress (default: 30; NCCL 90)")
+    add("--join-timeout", type=number(0), metavar="S", help="how long to wait for ranks to arrive (default: 120)")
+    add("--only", type=_names, action="extend", metavar="A,B", help="run these layers, and what they need")
+    add("--skip", type=_names, action="extend", metavar="A,B", help="leave out these layers")
+    add("--probe", type=_path, action="append", metavar="FILE", help="a probe of your own, run last; repeatable")
+    add("--strict", action="store_true", default=None, help="a warning fails the run")
+    add("--ignore", type=_causes, action="extend", metavar="CAUSE", help="accept a known finding; repeatable")
+    add("--min-busbw", type=number(0, inclusive=True), metavar="GBPS", help="fail under this all-reduce bus bandwidth")
+    add("--diagnose", type=number(0, inclusive=True), metavar="S", help="time for experiments (default: 120; NCCL 600)")
+    add("--try", type=_setting, action="extend", metavar="VAR=VALUE", help="one more workaround to test; repeatable")
+    add("--local-rank", "--local_rank", help=argparse.SUPPRESS)  # deepspeed and torch.distributed.launch pass it
+
+
+def parse(parser: Parser, arguments: Sequence[str], environ: Mapping[str, str] = os.environ) -> argparse.Namespace:
+    """An option that the command line leaves out is read from its variable."""
+    parsed = parser.parse_args(arguments)
+    for name, value in vars(parsed).items():
+        variable = f"PREFLIGHT_{name.upper()}"
+        if value is None and environ.get(variable):
+            try:
+                setattr(parsed, name, _from_variable(parser, name, environ[variable]))
+            except UsageError as error:
+                raise UsageError(f"{variable}: {error}") from None
+    return parsed
+
+
+def _from_variable(parser: Parser, name: str, text: str) -> Any:
+    if name == "strict":
+        if text.lower() not in ("0", "1", "false", "true", "no", "yes", "off", "on"):
+            raise UsageError(f"{text!r} is not 1 or 0")
+        return text.lower() in ("1", "true", "yes", "on")
+    values = text.split(os.pathsep) if name == "probe" else text.split() if name == "try" else [text]
+    return getattr(parser.parse_args([f"--{name.replace('_', '-')}={value}" for value in values]), name)
+
+
+def to_options(parsed: argparse.Namespace) -> Options:
+    layers = list(BUILT_IN)
+    for path in dict.fromkeys(parsed.probe or ()):
+        _check_probe(path)
+        if path.stem in (layer.name for layer in (*layers, POSTMORTEM)):
+            raise UsageError(f"there is a layer {path.stem!r} already: rename the probe {path}")
+        layers.append(Layer(path.stem, path))
+    skipped = reasons_to_skip(layers, parsed.only or (), parsed.skip or ())
+    if parsed.min_busbw and "all_reduce" in skipped:
+        raise UsageError(f"--min-busbw needs all_reduce, which is {skipped['all_reduce']}")
+    return Options(
+        out=parsed.out,
+        backend=parsed.backend or "auto",
+        ranks=parsed.ranks,
+        timeout=parsed.timeout,
+        join_timeout=parsed.join_timeout or Options.join_timeout,
+        layers=tuple(layers),
+        skipped=skipped,
+        policy=Policy(bool(parsed.strict), frozenset(parsed.ignore or ()), parsed.min_busbw or None),
+        diagnose=parsed.diagnose,
+        tries=tuple(getattr(parsed, "try") or ()),
+    )
+
+
+def _check_probe(path: Path) -> None:
+    """Finds what is wrong with a probe file without running it."""
+    try:
+        tree = ast.parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise UsageError(f"cannot read the probe {path}: {error.strerror}") from None
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"the probe {path} is not valid Python: {error}") from None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.AsyncFunctionDef) and node.name == "probe":
+            raise UsageError(f"the probe {path} must define probe(ctx) as a plain function, not an async one")
+        bound = getattr(node, "asname", None) or getattr(node, "name", None) or getattr(node, "id", None)
+        if bound in ("probe", "*"):
+            return
+    raise UsageError(f"the probe {path} does not define probe(ctx)")

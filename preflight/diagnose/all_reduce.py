@@ -1,0 +1,52 @@
+"""Latency and bandwidth from the ranks' timings, as nccl-tests defines them."""
+
+import statistics
+from collections import defaultdict
+
+from preflight.diagnose.evidence import Judgement, LayerEvidence
+from preflight.report.model import Bandwidth
+from preflight.words import duration, size
+
+_SCOPES = {"within_node": "within nodes", "across_nodes": "across nodes"}
+
+
+def bus_factor(collective: str, ranks: int) -> float:
+    """Bus bandwidth over algorithm bandwidth."""
+    if collective == "send_recv":
+        return 1.0
+    return (2 if collective == "all_reduce" else 1) * (ranks - 1) / ranks
+
+
+def bandwidths(evidence: LayerEvidence) -> list[Bandwidth]:
+    """From the "timings" that the ranks recorded, averaged over ranks."""
+    rows = defaultdict(list)
+    for _, timings in evidence.recorded("timings"):
+        for timing in timings:
+            rows[timing["collective"], timing["scope"], timing["bytes"]].append(timing)
+    found = []
+    for (collective, scope, length), timings in rows.items():
+        seconds = statistics.fmean(timing["seconds"] for timing in timings)
+        factor = statistics.fmean(bus_factor(collective, timing["ranks"]) for timing in timings)
+        algbw = length / seconds / 1e9
+        found.append(Bandwidth(collective, scope, length, seconds, algbw, algbw * factor))
+    return found
+
+
+def peak(rows: list[Bandwidth], scope: str = "job") -> Bandwidth | None:
+    """The all-reduce of the largest size, which is the one that people quote."""
+    candidates = [row for row in rows if row.scope == scope and row.collective == "all_reduce"]
+    return max(candidates, key=lambda row: row.bytes, default=None)
+
+
+def judge(evidence: LayerEvidence) -> Judgement:
+    rows = bandwidths(evidence)
+    notes = list(dict.fromkeys(reason for _, reason in evidence.recorded("cut_short")))
+    if (largest := peak(rows)) is None:
+        return Judgement()
+    if len(evidence.ranks) == 1:
+        return Judgement(detail=f"up to {size(largest.bytes)}", notes=notes)
+    detail = (
+        f"latency {duration(rows[0].seconds)}, bus bandwidth {largest.busbw_gbps:.3g} GB/s at {size(largest.bytes)}"
+    )
+    parts = [f"{row.busbw_gbps:.3g} {words}" for scope, words in _SCOPES.items() if (row := peak(rows, scope))]
+    return Judgement(detail=detail + (f" ({', '.join(parts)})" if parts else ""), notes=notes, bandwidth=rows)

@@ -1,0 +1,194 @@
+"""The rendezvous layer: who came, who did not, and why a node found nobody to meet."""
+
+import ipaddress
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from preflight.report.model import Finding
+from preflight.words import count, name_nodes, name_ranks
+
+LAYER = "rendezvous"
+
+# How an attempt to reach a store or a port ended.
+Contact = Literal["open", "unresolvable", "loopback", "refused", "silent", "stranger"]
+
+
+@dataclass
+class Arrival:
+    """What a supervisor says of itself when it joins."""
+
+    name: str
+    node: str
+    index: int | None
+    count: int  # how many supervisors it expects
+    ranks: int = 1
+    local_rank: int | None = None
+    restart: int = 0
+    address: str = ""
+    door: int = 0  # a port that it keeps open, so that others can tell whether it lives
+    expects_gpus: bool = False
+    import_failure: dict[str, Any] | None = None
+    c10d_address: str | None = None
+
+
+def number_ranks(arrivals: Sequence[Arrival]) -> dict[str, range]:
+    """The ranks of each supervisor, as the launcher would number them."""
+    ordered = sorted(arrivals, key=lambda each: (each.index or 0, each.c10d_address or "", each.name))
+    even = len({each.ranks for each in ordered}) == 1
+    numbered, following = {}, 0
+    for arrival in ordered:
+        first = arrival.index * arrival.ranks if even and arrival.index is not None else following
+        following = first + arrival.ranks
+        numbered[arrival.name] = range(first, following)
+    return numbered
+
+
+def absent_nodes(arrivals: Sequence[Arrival], expected: Mapping[str, int]) -> list[str]:
+    came = Counter(arrival.node for arrival in arrivals)
+    return [node for node, tasks in expected.items() if came[node] < tasks]
+
+
+def absent_ranks(arrivals: Sequence[Arrival], wanted: int) -> list[int]:
+    """Empty where the numbering cannot be known."""
+    sizes, indices = {arrival.ranks for arrival in arrivals}, {arrival.index for arrival in arrivals}
+    if len(sizes) != 1 or None in indices:
+        return []
+    (size,) = sizes
+    return [index * size + offset for index in range(wanted) if index not in indices for offset in range(size)]
+
+
+def name_absent(arrivals: Sequence[Arrival], wanted: int, expected: Mapping[str, int]) -> str:
+    ranks, nodes = absent_ranks(arrivals, wanted), absent_nodes(arrivals, expected)
+    names = [name_ranks(ranks)] * bool(ranks) + [name_nodes(nodes)] * bool(nodes)
+    return " on ".join(names) or f"{wanted - len(arrivals)} of {count(wanted, 'node')}"
+
+
+def judge_roll(
+    arrivals: Sequence[Arrival], fewest: int, expected: Mapping[str, int], endpoint: str, waited: float
+) -> list[Finding]:
+    if found := _disagreement(arrivals) or _duplicates(arrivals):
+        return found
+    if len(arrivals) >= fewest:
+        return []
+    nodes, came = absent_nodes(arrivals, expected), {arrival.node for arrival in arrivals}
+    evidence = [f"arrived: {name_nodes(came)}, at {endpoint}"]
+    advice = ["Read the output of whoever is missing: a node that starts and cannot reach this one says why there."]
+    if expected and sum(expected.values()) < fewest:
+        evidence.append(
+            f"srun started {count(sum(expected.values()), 'task')}, but the command asks for {fewest} nodes"
+        )
+        advice = ["Make --nnodes agree with the number of nodes that srun starts."]
+    elif len(expected) != 1 and len(came) == 1 and is_loopback(endpoint.rpartition(":")[0]):
+        evidence.append(f"{endpoint} is a loopback address, which other nodes cannot reach")
+    advice.append("If they are only slow to start, raise --join-timeout.")
+    summary = f"{name_absent(arrivals, fewest, expected)} did not arrive within {waited:.0f} s"
+    # Several absent nodes and none but the lead's present says more about the lead than about them.
+    exclude = [node for node in nodes if node not in came] if len(came) > 1 or len(nodes) == 1 else []
+    ranks = absent_ranks(arrivals, fewest)
+    return [Finding(LAYER, "missing_ranks", summary, ranks, nodes, exclude=exclude, evidence=evidence, advice=advice)]
+
+
+def _disagreement(arrivals: Sequence[Arrival]) -> list[Finding]:
+    claims: dict[int, list[Arrival]] = defaultdict(list)
+    for arrival in arrivals:
+        claims[arrival.count].append(arrival)
+    if len(claims) == 1:
+        (claimed,) = claims
+        if len(arrivals) <= claimed or arrivals[0].index is not None:
+            return []
+        return [Finding(LAYER, "world_size_mismatch", f"{len(arrivals)} nodes came to a job of at most {claimed}")]
+    camps = sorted(claims.values(), key=len, reverse=True)
+    says = [f"{name_nodes({each.node for each in camp})} says {camp[0].count}" for camp in camps]
+    odd = [each for camp in camps[1:] for each in camp] if len(camps[0]) > len(camps[1]) else []
+    numbered = number_ranks(arrivals)
+    return [
+        Finding(
+            LAYER,
+            "world_size_mismatch",
+            f"the job's size is disputed: {', '.join(says[:4])}",
+            ranks=sorted(rank for each in odd for rank in numbered[each.name]),
+            nodes=list(dict.fromkeys(each.node for each in odd or arrivals)),
+        )
+    ]
+
+
+def _duplicates(arrivals: Sequence[Arrival]) -> list[Finding]:
+    claims = Counter(arrival.index for arrival in arrivals if arrival.index is not None)
+    twice = [arrival for arrival in arrivals if claims[arrival.index or 0] > 1]
+    if not twice:
+        return []
+    nodes, numbered = list(dict.fromkeys(arrival.node for arrival in twice)), number_ranks(arrivals)
+    indices = name_ranks({arrival.index or 0 for arrival in twice})
+    summary = f"{len(twice)} processes on {name_nodes(nodes)} claim the same rank or node rank ({indices})"
+    ranks = sorted({rank for arrival in twice for rank in numbered[arrival.name]})
+    return [Finding(LAYER, "duplicate_rank", summary, ranks, nodes)]
+
+
+def unrecognised_endpoint(node: str, host: str) -> Finding:
+    return Finding(
+        LAYER,
+        "master_unreachable",
+        f"torchrun on {node} would not recognise {host} as its own address, so no node would open the c10d store",
+        nodes=[node],
+        evidence=[f"torchrun compares the endpoint only with what the host name of {node} resolves to"],
+        advice=[f"Name the endpoint by the host name of {node}, or add `--rdzv-conf is_host=1` on that node alone."],
+    )
+
+
+def judge_second_store(first: Arrival, contacts: Mapping[str, Contact]) -> list[Finding]:
+    """c10d has rank 0 open a second store, on a random port, and has every node dial it by rank 0's own name."""
+    name, findings = first.c10d_address, []
+    rename = "Fix the name in DNS or /etc/hosts, or give each torchrun its own reachable address with --local-addr."
+    open_up = f"Open the range in /proc/sys/net/ipv4/ip_local_port_range on {first.node} to the job's other nodes."
+    for contact in dict.fromkeys(contacts.values()):
+        nodes = [node for node, result in contacts.items() if result == contact]
+        who, why = name_nodes(nodes), [f"under c10d, every node dials rank 0's node as {name}, on a random port"]
+        if contact == "unresolvable":
+            summary = f"{who} cannot resolve {name}, the name that {first.node} gives its peers"
+            findings.append(Finding(LAYER, "master_unresolvable", summary, nodes=nodes, evidence=why, advice=[rename]))
+        elif contact == "loopback":
+            summary = f"{first.node} gives its peers the name {name}, which is a loopback address on {who}"
+            findings.append(
+                Finding(LAYER, "loopback_hostname", summary, nodes=[first.node], evidence=why, advice=[rename])
+            )
+        elif contact != "open":
+            how = "refused" if contact == "refused" else "not answered"
+            summary = f"{who} cannot reach {first.node} on port {first.door}, such as c10d would open: {how}"
+            links = [[node, first.node] for node in nodes if node != first.node]
+            findings.append(Finding(LAYER, "blocked_ports", summary, [], [first.node], links, [], why, [open_up]))
+    return findings
+
+
+def no_meeting(node: str, host: str, port: int, contact: Contact, waited: float) -> Finding:
+    """Why this node found no store."""
+    if contact == "unresolvable":
+        summary = f"{node} could not resolve {host}, the master's name, for {waited:.0f} s"
+        return Finding(LAYER, "master_unresolvable", summary, nodes=[node])
+    if contact == "stranger":
+        summary = f"what listens on {host}:{port} is not this job's store, as seen from {node}"
+        return Finding(LAYER, "port_in_use", summary, evidence=[f"the output on {host} names the port's holder"])
+    seen = {
+        "refused": "refused: nothing listens there, or a firewall rejects it. The master may never have started",
+        "silent": "no answer: a firewall drops it, or that host is down",
+    }
+    evidence = [seen.get(contact, contact)]
+    if is_loopback(host):
+        evidence.append(f"{host} is a loopback address, so it cannot lead to another node")
+    summary = f"{node} could not reach the master at {host}:{port} for {waited:.0f} s"
+    return Finding(LAYER, "master_unreachable", summary, evidence=evidence)
+
+
+def port_taken(node: str, port: int, holder: str | None, error: str) -> Finding:
+    summary = f"port {port} on {node} is taken" + (f" by {holder}" if holder else ", by a process of another user")
+    if "in use" not in error.lower():
+        return Finding(LAYER, "master_unreachable", f"{node} cannot open port {port}", nodes=[node], evidence=[error])
+    return Finding(LAYER, "port_in_use", summary, nodes=[node], evidence=[error])
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.partition(".")[0] == "localhost"

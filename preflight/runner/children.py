@@ -1,0 +1,251 @@
+"""The supervisor's handles on its fork server and on the children that it forks."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+import psutil
+
+from preflight.host.settings import Scrubber
+from preflight.runner.forkserver import DUMP_STACK, kill_family
+
+Event = dict[str, Any]
+
+_LONGEST_IMPORT = 900
+_LONGEST_LINE = 2**22
+_START = (
+    "import json, sys; sys.path[:], *arguments = json.loads(sys.argv.pop());"
+    "from preflight.runner.forkserver import serve; serve(*arguments)"
+)
+
+scrub = Scrubber(os.environ)
+
+
+class Lines:
+    """Reads a descriptor as the event loop runs, and hands on each line. Owns the descriptor."""
+
+    def __init__(self, descriptor: int, on_line: Callable[[str], None], on_end: Callable[[], None] = lambda: None):
+        self._descriptor: int | None = descriptor
+        self._on_line, self._on_end = on_line, on_end
+        self._partial = b""
+        os.set_blocking(descriptor, False)
+        asyncio.get_running_loop().add_reader(descriptor, self.read)
+
+    def read(self) -> None:
+        """Takes in what has arrived."""
+        if self._descriptor is None:
+            return
+        try:
+            data = os.read(self._descriptor, 2**20)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        if self._partial and (not data or len(self._partial) > _LONGEST_LINE):
+            lines, self._partial = [*lines, self._partial], b""
+        for line in lines:
+            self._on_line(line.decode(errors="replace"))
+        if not data:
+            self.close()
+            self._on_end()
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            asyncio.get_running_loop().remove_reader(self._descriptor)
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+class Output(Lines):
+    """What a process prints, without secrets: all of it in a file where that can be, and the end in memory."""
+
+    def __init__(self, descriptor: int, path: Path | None = None) -> None:
+        super().__init__(descriptor, self._keep)
+        self.lines: deque[str] = deque(maxlen=400)
+        self._path = path
+        self._file: TextIO | None = None
+
+    def _keep(self, line: str) -> None:
+        line = scrub(line)
+        self.lines.append(line[:1000])
+        if self._path:
+            with contextlib.suppress(OSError):
+                self._file = self._file or self._path.open("a", buffering=1, encoding="utf-8", errors="replace")
+                self._file.write(line + "\n")
+
+    def stack(self) -> list[str]:
+        """The main thread in faulthandler's last dump, which lists it last."""
+        self.read()
+        last_thread = re.split(
+            r"(?m)^(?:Current thread|Thread|Stack) .*most recent call first.*", "\n".join(self.lines)
+        )
+        frames = re.findall(r'(?m)^ +File "(.*)", line (\d+) in (.*)', last_thread[-1] if len(last_thread) > 1 else "")
+        return [f"{file}:{line} in {function}" for file, line, function in frames]
+
+    def close(self) -> None:
+        super().close()
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.close()
+            self._file = None
+
+
+class Child:
+    """A forked process. Its last event is always "exit", whose `code` is None if the fork server went with it."""
+
+    def __init__(self, server: socket.socket, request: Event, on_event: Callable[[Event], None], log: Path | None):
+        self.pid: int | None = None
+        self.ended = asyncio.Event()
+        self._on_event = on_event
+        self._doomed = False
+        self._channel, far_channel = socket.socketpair()
+        (output, far_output), (dumps, far_dumps) = os.pipe(), os.pipe()
+        with contextlib.suppress(OSError):  # a dead fork server shows as the end of the channel
+            socket.send_fds(server, [b"f"], [far_channel.fileno(), far_output, far_dumps])
+        for descriptor in (far_channel.detach(), far_output, far_dumps):
+            os.close(descriptor)
+        self.send(request)
+        self.output, self.dumps = Output(output, log), Output(dumps, log)
+        self._events = Lines(os.dup(self._channel.fileno()), self._take, lambda: self._end(None))
+
+    def send(self, command: Event) -> None:
+        with contextlib.suppress(OSError):
+            self._channel.sendall(json.dumps(command).encode() + b"\n")
+
+    def is_frozen(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return self.pid is not None and psutil.Process(self.pid).status() in ("stopped", "tracing-stop")
+        return False
+
+    def dump_stack(self) -> None:
+        if self.pid and not self.ended.is_set():
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, DUMP_STACK)
+
+    async def kill(self, seconds: float) -> bool:
+        """False if it is still there after `seconds`, as a process stuck in a driver can be."""
+        self._doomed = True
+        if self.pid and not self.ended.is_set():
+            kill_family(self.pid)
+        return await happens(self.ended, seconds)
+
+    def _take(self, line: str) -> None:
+        try:
+            event = json.loads(line)
+            kind = event.pop("event")
+        except ValueError:
+            return
+        if kind == "started":
+            self.pid = event["pid"]
+            if self._doomed:
+                kill_family(event["pid"])
+        elif kind == "exit":
+            self._end(event["code"])
+        else:
+            self._on_event({"event": kind, **scrub(event)})
+
+    def _end(self, code: int | None) -> None:
+        if self.ended.is_set():
+            return
+        self.ended.set()
+        for stream in (self.output, self.dumps):
+            stream.read()
+            stream.read()  # the end of the stream releases a last line that has no newline
+            stream.close()
+        self._events.close()
+        self._channel.close()
+        self._on_event({"event": "exit", "code": code})
+
+
+class ForkServer:
+    def __init__(self, environ: Mapping[str, str], preload: Sequence[str]) -> None:
+        self.environ, self.preload = environ, preload
+        self._socket, far_socket = socket.socketpair()
+        output, far_output = os.pipe()
+        arguments = [[os.path.abspath(entry) for entry in sys.path], far_socket.fileno(), os.getpid(), list(preload)]
+        self._process = subprocess.Popen(
+            [sys.executable, "-u", "-c", _START, json.dumps(arguments)],
+            env={"OMP_NUM_THREADS": "1", **environ},  # torchrun's default; it is read at import
+            stdin=subprocess.DEVNULL,
+            stdout=far_output,
+            stderr=far_output,
+            pass_fds=[far_socket.fileno()],
+            start_new_session=True,  # Ctrl-C is for the supervisor
+        )
+        far_socket.close()
+        os.close(far_output)
+        self._output = Output(output)
+        self._answered = asyncio.Event()
+        self._answer: Event | None = None
+        self._answers = Lines(os.dup(self._socket.fileno()), self._take, self._answered.set)
+
+    def _take(self, line: str) -> None:
+        self._answer = scrub(json.loads(line))
+        self._answered.set()
+
+    async def import_failure(self, patience: float) -> Event | None:
+        """Waits for torch. A slow file system is borne for as long as the import keeps working."""
+        started = moved = time.monotonic()
+        work = None
+        while not await happens(self._answered, 0.5):
+            if (latest := self._work_done()) != work:
+                work, moved = latest, time.monotonic()
+            if time.monotonic() - moved > patience or time.monotonic() - started > _LONGEST_IMPORT:
+                self._process.send_signal(DUMP_STACK)
+                await asyncio.sleep(0.2)
+                return {"error": f"it hung after {moved - started:.0f} s", "stack": self._output.stack()}
+        if self._answer is not None:
+            return self._answer or None
+        code = self._process.wait()
+        ending = f"it crashed with {signal.strsignal(-code)}" if code < 0 else f"it exited with code {code}"
+        return {"error": ending, "stack": self._output.stack()}
+
+    def _work_done(self) -> object:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self._process.pid)
+            return process.cpu_times()[:2], process.memory_info().rss
+        return None
+
+    def fork(self, call: str, arguments: Event, on_event: Callable[[Event], None], log: Path | None = None) -> Child:
+        """Runs "module:function" in a child, with a Channel and `arguments`."""
+        return Child(self._socket, {"call": call, "arguments": arguments}, on_event, log)
+
+    async def ask(self, call: str, seconds: float, **arguments: Any) -> tuple[Event | None, Child]:
+        """The first event of a new child, or None if it dies or hangs first."""
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        child = self.fork(call, arguments, events.put_nowait)
+        try:
+            event = await asyncio.wait_for(events.get(), seconds)
+        except asyncio.TimeoutError:
+            return None, child
+        return (None if event["event"] == "exit" else event), child
+
+    def close(self) -> None:
+        self._answers.close()
+        self._output.close()
+        self._socket.close()
+        if self._answer != {}:
+            kill_family(self._process.pid)
+        try:
+            self._process.wait(2)
+        except subprocess.TimeoutExpired:
+            kill_family(self._process.pid)
+
+
+async def happens(event: asyncio.Event, seconds: float) -> bool:
+    if not event.is_set() and seconds > 0:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(event.wait(), seconds)
+    return event.is_set()

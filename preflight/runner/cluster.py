@@ -1,0 +1,274 @@
+"""The lead's one primitive: a trial of some layers, on a group of ranks, with some settings.
+
+Trials on disjoint groups may run side by side, with `asyncio.gather`. Each has fresh workers and its own store prefix.
+"""
+
+import asyncio
+import itertools
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from preflight.diagnose.evidence import Judgement, LayerEvidence, RankEvidence
+from preflight.diagnose.policy import Policy
+from preflight.diagnose.rendezvous import Arrival, number_ranks
+from preflight.diagnose.verdict import judge_layer
+from preflight.report.model import Finding, LayerResult, LayerStatus
+from preflight.runner.children import happens
+from preflight.runner.doors import knock
+from preflight.runner.layers import Layer
+from preflight.runner.mail import Message, PostOffice
+from preflight.runner.seats import Seat, needs_fresh_interpreter, pack_layout
+from preflight.runner.stop import Interrupted, Stop
+from preflight.words import name_nodes, name_ranks
+
+_SETTLE_SECONDS = 1.0  # after the first failure, for others to show theirs
+_PROMPT_ANSWER = 1.0
+_LATE_ANSWER = 2.5
+_END_SECONDS = 25
+_FRESH_IMPORT_SECONDS = 300
+_MOST_KNOCKS = 256
+_LOSS = {"refused": "peer_died", "open": "rank_stuck"}
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    node: str
+    local_rank: int
+    supervisor: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    layers: Sequence[Layer]
+    ranks: Sequence[Rank]
+    timeout: float
+    env: Mapping[str, str | None] = field(default_factory=dict)  # None unsets
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # the probes' `ctx.parameters`
+    policy: Policy = field(default_factory=Policy)
+
+
+@dataclass
+class LayerOutcome:
+    result: LayerResult
+    judgement: Judgement
+    evidence: LayerEvidence
+
+
+@dataclass
+class Outcome:
+    """A trial stops at its first failing layer, which is then the last."""
+
+    layers: list[LayerOutcome]
+
+    @property
+    def failures(self) -> list[Finding]:
+        return self.layers[-1].judgement.failures
+
+
+class Cluster:
+    def __init__(
+        self, office: PostOffice, arrivals: Sequence[Arrival], backend: str, launcher: str, lead_node: str, stop: Stop
+    ) -> None:
+        self.office, self.backend, self.launcher, self.lead_node, self.stop = office, backend, launcher, lead_node, stop
+        self.supervisors = {arrival.name: arrival for arrival in arrivals}
+        self.ranks = _place(arrivals)
+        self.environments: dict[str, dict[str, Any]] = {}  # by node, as first recorded
+        self.lost: dict[str, str] = {}  # supervisors that stopped answering, each with the cause
+        self.unkillable: set[str] = set()  # nodes where a worker outlived its trial; more trials there would mislead
+        self._groups: dict[int, _Group] = {}
+        self._numbers = itertools.count()
+        for kind in ("started", "progress", "result", "halted", "ended"):
+            office.handlers[kind] = self._deliver
+        stop.on_signal.append(self._wake_all)
+
+    @property
+    def nodes(self) -> dict[str, list[Rank]]:
+        by_node = defaultdict(list)
+        for rank in self.ranks:
+            by_node[rank.node].append(rank)
+        return dict(by_node)
+
+    async def run(
+        self,
+        trial: Trial,
+        on_layer: Callable[[LayerOutcome], None] = lambda _: None,
+        on_wait: Callable[[str], None] = lambda _: None,
+    ) -> Outcome:
+        """Raises Interrupted after a signal, unless a lost supervisor explains the signal."""
+        self.stop.check()
+        number = next(self._numbers)
+        group = self._groups[number] = _Group(self, number, trial, on_wait)
+        outcome = Outcome([])
+        try:
+            await group.start()
+            for layer in trial.layers:
+                outcome.layers.append(await group.run(layer))
+                on_layer(outcome.layers[-1])
+                if outcome.failures:
+                    break
+        except BaseException:
+            group.order("end")
+            raise
+        else:
+            await group.end()
+        finally:
+            del self._groups[number]
+        return outcome
+
+    def _deliver(self, message: Message) -> None:
+        if group := self._groups.get(message["group"]):
+            group.take(message)
+
+    def _wake_all(self) -> None:
+        for group in self._groups.values():
+            group.changed.set()
+
+
+def _place(arrivals: Sequence[Arrival]) -> list[Rank]:
+    by_name, ranks = {arrival.name: arrival for arrival in arrivals}, []
+    on_node: Counter[str] = Counter()
+    for name, numbers in number_ranks(arrivals).items():
+        arrival = by_name[name]
+        first = on_node[arrival.node] if arrival.local_rank is None else arrival.local_rank
+        ranks += [Rank(number, arrival.node, first + offset, name) for offset, number in enumerate(numbers)]
+        on_node[arrival.node] += len(numbers)
+    return ranks
+
+
+class _Group:
+    """One trial while it runs. Its ranks take each layer together."""
+
+    def __init__(self, cluster: Cluster, number: int, trial: Trial, on_wait: Callable[[str], None]) -> None:
+        self.changed = asyncio.Event()
+        self._cluster, self._number, self._trial, self._on_wait = cluster, number, trial, on_wait
+        self._ranks = {rank.number: rank for rank in trial.ranks}
+        self._supervisors = {rank.supervisor for rank in trial.ranks}
+        self._environments = {rank.node: dict(cluster.environments.get(rank.node, {})) for rank in trial.ranks}
+        self._seen: dict[int, RankEvidence] = {}
+        self._owing: set[str] = set()  # supervisors that have yet to answer the last order
+        self._moved = time.monotonic()
+        self._first_failure: float | None = None
+
+    def order(self, kind: str, **fields: Any) -> None:
+        for supervisor in self._supervisors:
+            self._cluster.office.order(supervisor, kind, group=self._number, **fields)
+        self._owing = self._supervisors - self._cluster.lost.keys()
+
+    def take(self, message: Message) -> None:
+        self._moved = time.monotonic()
+        for fields in message.get("ranks", ()):
+            rank = self._seen[fields["rank"]] = RankEvidence(node=self._ranks[fields["rank"]].node, **fields)
+            if rank.state in ("raised", "died"):
+                self._first_failure = self._first_failure or self._moved
+        if message["kind"] in ("started", "halted", "ended"):
+            self._owing.discard(message["from"])
+        if message.get("clean") is False:
+            self._cluster.unkillable.add(self._cluster.supervisors[message["from"]].node)
+        self.changed.set()
+
+    async def start(self) -> None:
+        cluster, trial = self._cluster, self._trial
+        prefix = f"preflight/{cluster.office.run_id}/{self._number}"
+        sizes = Counter(rank.node for rank in trial.ranks)
+        node_index = {node: index for index, node in enumerate(sizes)}
+        cluster.office.store.set(f"{prefix}/layout", pack_layout([node_index[rank.node] for rank in trial.ranks]))
+        seats, seated = defaultdict(list), Counter[str]()
+        for position, rank in enumerate(trial.ranks):
+            seat = Seat(
+                *(position, len(trial.ranks), rank.number, rank.local_rank),
+                *(rank.node, node_index[rank.node], len(sizes), seated[rank.node], sizes[rank.node]),
+                *(cluster.backend, cluster.launcher, trial.timeout, "", 0, prefix, dict(trial.parameters)),
+            )
+            seats[rank.supervisor].append(vars(seat))  # each supervisor fills in its own way to the store
+            seated[rank.node] += 1
+        for supervisor, own in seats.items():
+            cluster.office.order(supervisor, "start", group=self._number, seats=own, env=dict(trial.env))
+        if needs_fresh_interpreter(trial.env):
+            self._owing = self._supervisors - cluster.lost.keys()
+            await self._until(lambda: not self._owing or bool(cluster.stop.signal), _FRESH_IMPORT_SECONDS)
+
+    async def run(self, layer: Layer) -> LayerOutcome:
+        cluster, started = self._cluster, time.monotonic()
+        self._seen, self._moved, self._first_failure = {}, started, None
+        self.order("run", layer=layer.name)
+        stalled = await self._await_results(layer)
+        seconds = time.monotonic() - started
+        if self._first_failure or len(self._seen) < len(self._ranks):
+            await self._halt()
+        ranks = [self._evidence(rank) for rank in self._trial.ranks]
+        if cluster.stop.signal and not self._failed_before_signal(ranks):
+            raise Interrupted
+        evidence = LayerEvidence(layer.name, cluster.backend, ranks, self._environments, stalled, layer.alone)
+        evidence.lead_node = cluster.lead_node
+        for rank, facts in evidence.recorded("node") if layer.built_in else ():
+            self._environments[rank.node].update(facts)
+            cluster.environments[rank.node] = {**facts, **cluster.environments.get(rank.node, {})}
+        judgement = judge_layer(evidence, self._trial.policy)
+        skipped = next((rank.error for rank in ranks if rank.state == "skipped"), None)
+        status: LayerStatus = "warn" if judgement.warnings else "skipped" if skipped else "pass"
+        result = LayerResult(layer.name, status, round(seconds, 3), skipped or judgement.detail)
+        if judgement.failures:
+            result.status, result.detail = "fail", ""
+        return LayerOutcome(result, judgement, evidence)
+
+    async def end(self) -> None:
+        self.order("end")
+        await self._until(lambda: not self._owing, _PROMPT_ANSWER if self._cluster.stop.signal else _END_SECONDS)
+
+    def _failed_before_signal(self, ranks: Sequence[RankEvidence]) -> bool:
+        """torchrun signals the survivors when a process dies, whereas Slurm and Ctrl-C signal everyone."""
+        lost = any(rank.state == "lost" for rank in ranks)
+        for rank in ranks if lost else ():
+            if rank.state != "lost":
+                rank.state = "running"
+        return lost
+
+    async def _await_results(self, layer: Layer) -> float | None:
+        """Returns the seconds without progress, if that is what ended the wait."""
+        started, notice_after = time.monotonic(), 10.0
+        while len(self._seen) < len(self._ranks) and not self._cluster.stop.signal:
+            now = time.monotonic()
+            deadline = self._moved + self._trial.timeout
+            if self._first_failure and not layer.alone:
+                deadline = self._first_failure + _SETTLE_SECONDS
+            if now >= deadline or not self._supervisors.isdisjoint(self._cluster.lost):
+                return now - self._moved if now - self._moved >= self._trial.timeout else None
+            if now >= started + notice_after:
+                late = [rank for rank in self._trial.ranks if rank.number not in self._seen]
+                who = f"{name_ranks([rank.number for rank in late])} on {name_nodes({rank.node for rank in late})}"
+                self._on_wait(f"{layer.name}: waiting for {who}, no progress for {now - self._moved:.0f} s")
+                notice_after *= 2
+            self.changed.clear()
+            await happens(self.changed, min(deadline, started + notice_after) - now)
+        return None
+
+    async def _halt(self) -> None:
+        """Has every supervisor say where its workers are. Of one that does not, finds out whether it still lives."""
+        cluster = self._cluster
+        self.order("halt")
+        await self._until(lambda: not self._owing, _PROMPT_ANSWER)
+        while self._owing and time.monotonic() - self._moved < _PROMPT_ANSWER / 2:  # a large job is still answering
+            await self._until(lambda: not self._owing, _PROMPT_ANSWER / 2)
+        silent = [cluster.supervisors[name] for name in sorted(self._owing)[:_MOST_KNOCKS]]
+        deadline = time.monotonic() + _LATE_ANSWER
+        contacts = await asyncio.gather(*(knock(each.address, each.door, _LATE_ANSWER) for each in silent))
+        causes = {each.name: _LOSS.get(contact, "link_down") for each, contact in zip(silent, contacts, strict=True)}
+        gone = {name for name, cause in causes.items() if cause == "peer_died"}
+        await self._until(lambda: self._owing <= gone, deadline - time.monotonic())
+        usual = Counter(causes.values()).most_common(1)
+        cluster.lost |= {name: causes.get(name, usual[0][0]) for name in self._owing}
+
+    def _evidence(self, rank: Rank) -> RankEvidence:
+        if cause := self._cluster.lost.get(rank.supervisor):
+            return RankEvidence(rank.number, rank.node, "lost", cause=cause)
+        return self._seen.get(rank.number) or RankEvidence(rank.number, rank.node, "running")
+
+    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
+            self.changed.clear()
+            await happens(self.changed, deadline - time.monotonic())

@@ -1,0 +1,54 @@
+"""Names and ports, under a deadline. Each supervisor keeps a door open: a knock tells dead from frozen from cut off."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+
+from preflight.diagnose.rendezvous import Contact
+
+
+async def resolve(host: str, seconds: float) -> list[str]:
+    """The host's addresses; none if it has none, or the resolver takes too long."""
+    loop = asyncio.get_running_loop()
+    answers: asyncio.Queue[list[str]] = asyncio.Queue()
+
+    def look_up() -> None:
+        addresses = []
+        with contextlib.suppress(OSError, ValueError):
+            addresses = [str(entry[4][0]) for entry in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+        with contextlib.suppress(RuntimeError):  # the run ended meanwhile
+            loop.call_soon_threadsafe(answers.put_nowait, list(dict.fromkeys(addresses)))
+
+    threading.Thread(target=look_up, daemon=True).start()  # asyncio's own would block the exit while it hangs
+    try:
+        return await asyncio.wait_for(answers.get(), seconds)
+    except asyncio.TimeoutError:
+        return []
+
+
+def is_own(address: str) -> bool:
+    with contextlib.suppress(OSError), socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+        probe.bind((address, 0))
+        return True
+    return False
+
+
+async def open_door(local_only: bool) -> asyncio.Server:
+    """Accepts connections on a port that the kernel picks, and closes them."""
+    if local_only or not socket.has_dualstack_ipv6():
+        listener = socket.create_server(("127.0.0.1" if local_only else "", 0))
+    else:
+        listener = socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
+    return await asyncio.start_server(lambda _, writer: writer.close(), sock=listener, backlog=socket.SOMAXCONN)
+
+
+async def knock(address: str, port: int, seconds: float) -> Contact:
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(address, port), seconds)
+    except ConnectionRefusedError:
+        return "refused"
+    except (OSError, asyncio.TimeoutError):
+        return "silent"
+    writer.close()
+    return "open"

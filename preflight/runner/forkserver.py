@@ -1,0 +1,171 @@
+"""The process that imports torch once, and forks a child for each piece of work. It never touches CUDA.
+
+A request is three file descriptors: the child's channel, its output and its stack dumps. On the channel, the child
+reads which function to call, and the fork server says how the child ended.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import traceback
+from typing import Any, NoReturn
+
+DUMP_STACK = signal.SIGRTMIN + 3  # neither Slurm nor a training script uses it
+_PR_SET_PDEATHSIG = 1
+_LAUNCHER_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Channel:
+    """A child's line to its supervisor: one JSON object a line."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._lines = self._socket.makefile("rb")
+        self._sending = threading.Lock()
+
+    def send(self, event: dict[str, Any]) -> None:
+        line = json.dumps(event, default=_as_json, skipkeys=True).encode()
+        with self._sending:
+            self._socket.sendall(line + b"\n")
+
+    def receive(self) -> Any:
+        return json.loads(self._lines.readline())
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+
+def ignore_launcher_signals() -> None:
+    """Slurm signals every process of a step. The supervisor decides what ends, and when."""
+    for number in _LAUNCHER_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def describe(error: BaseException) -> dict[str, Any]:
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    return {
+        "error": f"{type(error).__name__}: {error}".removesuffix(": "),
+        "stack": [f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in frames],
+    }
+
+
+def serve(descriptor: int, supervisor: int, preload: list[str]) -> NoReturn:
+    _die_with(supervisor)
+    ignore_launcher_signals()
+    faulthandler.enable()
+    faulthandler.register(DUMP_STACK)
+    requests = socket.socket(fileno=descriptor)
+    try:
+        _import(preload)
+    except BaseException as error:
+        requests.sendall(json.dumps(describe(error)).encode() + b"\n")
+        os._exit(1)
+    requests.sendall(b"{}\n")
+    _set_parent_death_signal(0)  # from here on it sees the socket close, and has children to end first
+    _fork_on_request(requests)
+
+
+def _import(preload: list[str]) -> None:
+    gc.disable()  # collecting during the import frees nothing and takes a fifth of its time
+    importlib.import_module("preflight.runner.worker").require_torch()
+    for name in preload:
+        with contextlib.suppress(Exception):  # the layer that needs it imports it again, and is charged
+            importlib.import_module(name)
+    gc.freeze()  # or each child's collector would copy every page
+    gc.enable()
+
+
+def _fork_on_request(requests: socket.socket) -> NoReturn:
+    woken, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.set_wakeup_fd(waker.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    channels: dict[int, int] = {}
+    server = os.getpid()
+    try:
+        while True:
+            if woken in select.select([requests, woken], [], [])[0]:
+                woken.recv(4096)
+                _reap(channels)
+                continue
+            _, descriptors, _, _ = socket.recv_fds(requests, 1, 3)
+            if not descriptors:
+                break
+            channel, output, dumps = descriptors
+            if (pid := os.fork()) == 0:
+                _become_child(server, channel, output, dumps, [requests, woken, waker], list(channels.values()))
+            channels[pid] = channel
+            os.close(output)
+            os.close(dumps)
+    except OSError:
+        traceback.print_exc()
+    finally:
+        for pid in channels:
+            kill_family(pid)
+        os._exit(0)
+
+
+def _reap(channels: dict[int, int]) -> None:
+    for pid in list(channels):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+            event = {"event": "exit", "code": os.waitstatus_to_exitcode(status)}
+            with contextlib.suppress(OSError), open(channels.pop(pid), "wb", buffering=0) as channel:
+                channel.write(b"\n" + json.dumps(event).encode() + b"\n")  # the child may have died in mid-line
+
+
+def kill_family(pid: int) -> None:
+    """Ends a child and whatever it started."""
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(OSError):
+            kill(pid, signal.SIGKILL)
+
+
+def _become_child(
+    server: int, descriptor: int, output: int, dumps: int, sockets: list[socket.socket], siblings: list[int]
+) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        _die_with(server)
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, *_LAUNCHER_SIGNALS):
+            signal.signal(number, signal.SIG_DFL)
+        for inherited in (*(each.detach() for each in sockets), *siblings):
+            os.close(inherited)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        faulthandler.enable(dumps)
+        faulthandler.register(DUMP_STACK, dumps)
+        channel = Channel(descriptor)
+        channel.send({"event": "started", "pid": os.getpid()})
+        request = channel.receive()
+        module, function = request["call"].split(":")
+        getattr(importlib.import_module(module), function)(channel, **request["arguments"])
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        sys.stderr.flush()
+    finally:
+        os._exit(1)
+
+
+def _die_with(parent: int) -> None:
+    _set_parent_death_signal(signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _set_parent_death_signal(number: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number), 0, 0, 0)

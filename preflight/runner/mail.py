@@ -1,0 +1,92 @@
+"""How supervisors talk through the store: numbered orders from the lead to each, and inboxes for their reports.
+
+A report costs one store operation and an order three, whatever the size of the job. All of it is JSON.
+"""
+
+import asyncio
+import json
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from preflight.runner.store import Store
+
+Message = dict[str, Any]
+
+_SUPERVISORS_PER_INBOX = 128  # keeps an inbox far under the store's 8 MiB limit on a value
+_EMPTY = b"\n"
+_POLL_SECONDS = (0.002, 0.05)
+
+
+def inbox_count(supervisors: int) -> int:
+    return -(-supervisors // _SUPERVISORS_PER_INBOX)
+
+
+def _encode(message: Message) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode()
+
+
+class Mailbox:
+    """One supervisor's end. Its `name` is new in each run, so a store that torchrun reuses holds nothing for it."""
+
+    def __init__(self, store: Store, name: str, inbox: int) -> None:
+        self.store, self._name, self._inbox = store, name, inbox
+        self._received = 0
+
+    def post(self, kind: str, **fields: Any) -> None:
+        self.store.append(
+            f"preflight/inbox/{self._inbox}", _encode({"from": self._name, "kind": kind, **fields}) + b"\n"
+        )
+
+    async def next_order(self, seconds: float) -> Message:
+        order: Message = json.loads(
+            await self.store.wait_for(f"preflight/order/{self._name}/{self._received}", seconds)
+        )
+        self._received += 1
+        return order
+
+
+class PostOffice:
+    """The lead's end."""
+
+    def __init__(self, store: Store, supervisors: int, patience: float, run_id: str) -> None:
+        self.store, self.run_id = store, run_id
+        self.patience = patience  # how long either end bears the other's silence
+        self.handlers: dict[str, Callable[[Message], None]] = {}
+        self._read = {f"preflight/inbox/{number}": _EMPTY for number in range(inbox_count(supervisors))}
+        self._sent: Counter[str] = Counter()
+        self._last_order: dict[str, float] = {}
+        self._pause = _POLL_SECONDS[0]
+
+    def order(self, supervisor: str, kind: str, **fields: Any) -> None:
+        key = f"preflight/order/{supervisor}/{self._sent[supervisor]}"
+        self.store.set(key, _encode({"kind": kind, "patience": self.patience, **fields}))
+        self._sent[supervisor] += 1
+        self._last_order[supervisor] = time.monotonic()
+        self._pause = _POLL_SECONDS[0]
+
+    async def serve(self) -> NoReturn:
+        """Hands each report to the handler of its kind, and shows everyone that the lead lives. Ends in StoreLost."""
+        next_round = time.monotonic()
+        while True:
+            for message in await self._collect():
+                if handler := self.handlers.get(message["kind"]):
+                    handler(message)
+            if time.monotonic() >= next_round:
+                next_round = time.monotonic() + min(self.patience / 6, 1)
+                due = time.monotonic() - self.patience / 3
+                for supervisor in [name for name, last in self._last_order.items() if last < due]:
+                    self.order(supervisor, "tick")
+            await asyncio.sleep(self._pause)
+            self._pause = min(self._pause * 1.2, _POLL_SECONDS[1])
+
+    async def _collect(self) -> list[Message]:
+        """An inbox is emptied only if it still holds just what was read, so that no report is ever lost."""
+        contents = await self.store.swap([(key, read, _EMPTY) for key, read in self._read.items()], self.patience)
+        messages = []
+        for (key, read), content in zip(self._read.items(), contents, strict=True):
+            fresh = content.removeprefix(read) if content != _EMPTY else b""
+            messages += [json.loads(line) for line in fresh.splitlines() if line]
+            self._read[key] = content
+        return messages

@@ -1,0 +1,114 @@
+"""Finding the job's store, or opening it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from preflight.diagnose import rendezvous
+from preflight.diagnose.rendezvous import Contact
+from preflight.host.machine import port_holder
+from preflight.launch.job import Endpoint, Job
+from preflight.report.model import Finding
+from preflight.runner.children import Child, ForkServer
+from preflight.runner.doors import is_own, resolve
+from preflight.runner.store import Store, StoreLost
+
+_ATTEMPT_SECONDS = 5
+_LOOKUP_SECONDS = 20  # a dead first name server costs 5 s a query
+_HOSTING_SECONDS = 60
+
+
+class NoMeeting(Exception):
+    """This supervisor is on its own, and must give its own verdict."""
+
+    def __init__(self, finding: Finding, leads: bool = False) -> None:
+        super().__init__(finding.summary)
+        self.finding, self.leads = finding, leads
+
+
+@dataclass
+class Meeting:
+    store: Store
+    leads: bool
+    host: Child | None  # the process that serves the store, if it is ours
+
+
+async def would_host(job: Job) -> bool:
+    if job.endpoint.served or job.c10d is None:
+        return job.index == 0 and not job.endpoint.served
+    # Also where torchrun would not know the address for its own: only a store can tell the others so.
+    return job.c10d.recognises_endpoint or any(map(is_own, await resolve(job.endpoint.host, _LOOKUP_SECONDS)))
+
+
+async def meet(job: Job, name: str, server: ForkServer, seconds: float, on_wait: Callable[[str], None]) -> Meeting:
+    """A late master and a late name are waited for."""
+    endpoint, host, ports, refusal = job.endpoint, None, job.endpoint.ports, None
+    if await would_host(job):
+        try:
+            host, port = await _host(job, name, server)
+            ports = (port,)
+        except NoMeeting as error:
+            refusal, seconds = error, 2  # unless another supervisor of this job was first
+    started, notice_after = time.monotonic(), 10.0
+    while True:
+        addresses = await resolve(endpoint.host, _LOOKUP_SECONDS)
+        contacts: list[Contact] = []
+        for address, port in ((address, port) for port in ports for address in addresses):
+            found = await _try(address, port, endpoint, min(_ATTEMPT_SECONDS, max(seconds, 2)))
+            if isinstance(found, tuple):
+                store, owner = found
+                return Meeting(store, job.index == 0 if endpoint.served else owner == name, host)
+            contacts.append(found)
+        contact = _most_telling(contacts, chose_ports=len(ports) > 1)
+        waited = time.monotonic() - started
+        if waited >= seconds:
+            finding = rendezvous.no_meeting(job.node, endpoint.host, ports[0], contact, waited)
+            if host and contact != "unresolvable":
+                finding.evidence.append(f"{job.node} is rank 0 and listens on port {ports[0]}: is it {endpoint.host}?")
+            raise refusal or NoMeeting(finding, leads=host is not None or job.index == 0)
+        if waited >= notice_after:
+            on_wait(
+                f"rendezvous: {job.node} is waiting for {endpoint.host}:{ports[0]} ({contact}), {waited:.0f} s so far"
+            )
+            notice_after *= 2
+        await asyncio.sleep(min(0.05 + waited / 10, 1))
+
+
+def _most_telling(contacts: list[Contact], chose_ports: bool) -> Contact:
+    order: tuple[Contact, ...] = ("silent", "refused", "stranger") if chose_ports else ("stranger", "silent", "refused")
+    return next((contact for contact in order if contact in contacts), "unresolvable")
+
+
+def _owner_key(endpoint: Endpoint) -> str:
+    return f"preflight/owner/{endpoint.job_id}"
+
+
+async def _host(job: Job, name: str, server: ForkServer) -> tuple[Child, int]:
+    marks = {_owner_key(job.endpoint): name}
+    for port in job.endpoint.ports:
+        answer, child = await server.ask(
+            "preflight.runner.errands:host_store", _HOSTING_SECONDS, port=port, marks=marks
+        )
+        if answer and "port" in answer:
+            return child, answer["port"]
+    error = answer["error"] if answer else "the process that was to serve the store crashed or hung"
+    raise NoMeeting(rendezvous.port_taken(job.node, port, port_holder(port), error), leads=True)
+
+
+async def _try(address: str, port: int, endpoint: Endpoint, seconds: float) -> tuple[Store, str] | Contact:
+    """The store and the name of the supervisor that opened it, or why not."""
+    try:
+        store = await Store.connect(address, port, seconds)
+    except ConnectionRefusedError:
+        return "refused"
+    except (OSError, asyncio.TimeoutError):
+        return "silent"
+    try:
+        owner = await store.peek(_owner_key(endpoint), seconds)
+        if owner or endpoint.served:
+            return store, (owner or b"").decode(errors="replace")
+    except StoreLost:
+        pass
+    store.reset()
+    return "stranger"

@@ -1,0 +1,134 @@
+"""Where a run's words and files go. Failing to write never changes a verdict."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import TextIO
+
+from preflight import __version__
+from preflight.report import files, text
+from preflight.report.model import Report, Run
+
+_RESULT = re.compile(r"report(\..+)?\.json|report\.html|workaround\.sh")
+
+
+def say(lines: Iterable[str]) -> None:
+    lines = list(lines)
+    if not _write(sys.stdout, lines):
+        _write(sys.stderr, lines)
+
+
+def mention(progress: str) -> None:
+    """Progress goes to standard error, so that standard output holds the report alone."""
+    _write(sys.stderr, [f"  ... {progress}"])
+
+
+def _write(stream: TextIO | None, lines: list[str]) -> bool:
+    if stream is None:
+        return False
+    colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    data = "".join(text.paint(line, colour) + "\n" for line in lines).encode(stream.encoding, "backslashreplace")
+    try:
+        while data:  # unbuffered, so that a failed write leaves nothing to fail again at exit
+            data = data[os.write(stream.fileno(), data) :]
+    except OSError:
+        return False
+    return True
+
+
+def new_run() -> Run:
+    now = datetime.now(timezone.utc)
+    return Run(
+        f"{now:%Y%m%d-%H%M%S}-{os.urandom(3).hex()}", now.isoformat(timespec="milliseconds"), version=__version__
+    )
+
+
+def seconds_since(run: Run) -> float:
+    return round(time.time() - datetime.fromisoformat(run.started).timestamp(), 3)
+
+
+class Folder:
+    """The folder of --out, or a new one for this run."""
+
+    def __init__(self, out: Path | None, run_id: str) -> None:
+        self._default = out is None
+        self.path = out or _default_folder(run_id)
+        self.logs: Path | None = None
+        self._run_id = run_id
+
+    def make_logs(self) -> Path | None:
+        """A hang is told from a slow start by NCCL's log, so the logs go to the temp folder if they must."""
+        for parent in (self.path, _temp_folder(self._run_id)):
+            with contextlib.suppress(OSError):
+                (parent / f"logs-{self._run_id}").mkdir(parents=True, exist_ok=True)
+                self.logs = parent / f"logs-{self._run_id}"
+                break
+        return self.logs
+
+    def tidy(self) -> None:
+        """Removes the folders that stayed empty."""
+        with contextlib.suppress(OSError):
+            if self.logs:
+                self.logs.rmdir()
+                if self._default or self.logs.parent != self.path:
+                    self.logs.parent.rmdir()
+
+    def write(self, name: str, content: str) -> str:
+        """Returns a line that says where it went, or why it did not."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            files.write_atomically(self.path / name, content)
+        except OSError as error:
+            stale = "; the file there is NOT this run's verdict" if os.path.exists(self.path / name) else ""
+            return f"{name} was not saved: {self.path}: {error.strerror}{stale}"
+        return f"saved {self.path / name}"
+
+    def save(self, report: Report, node: str | None = None) -> str:
+        name = f"report.{re.sub(r'[^A-Za-z0-9._-]', '_', node)}.json" if node else "report.json"
+        return self.write(name, json.dumps(files.to_json(report), indent=1) + "\n")
+
+
+def set_aside_old_results(out: Path | None, before: float) -> None:
+    """Moves what an earlier run left in --out to previous/, where it cannot pass for this run's."""
+    if out is None:
+        return
+    with contextlib.suppress(OSError):
+        for path in list(out.iterdir()):
+            if _RESULT.fullmatch(path.name) and path.stat().st_mtime < before:
+                (out / "previous").mkdir(exist_ok=True)
+                path.replace(out / "previous" / path.name)
+
+
+def tell_launcher(lines: list[str]) -> None:
+    """torchrun shows its error file under "Root Cause", and Kubernetes its termination log in the pod's status."""
+    message = "\n".join(lines).strip()
+    with contextlib.suppress(OSError):
+        if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+            extra = {"py_callstack": message, "timestamp": str(int(time.time()))}
+            Path(error_file).write_text(json.dumps({"message": {"message": message, "extraInfo": extra}}))
+    with contextlib.suppress(OSError):
+        if "KUBERNETES_SERVICE_HOST" in os.environ and Path("/dev/termination-log").exists():
+            Path("/dev/termination-log").write_bytes(message.encode(errors="replace")[:4096])
+
+
+def _default_folder(run_id: str) -> Path:
+    if state := os.environ.get("XDG_STATE_HOME"):
+        with contextlib.suppress(OSError):
+            Path(state, "preflight").mkdir(parents=True, exist_ok=True)
+            if os.access(Path(state, "preflight"), os.W_OK):
+                return Path(state, "preflight", run_id)
+    return _temp_folder(run_id)
+
+
+def _temp_folder(run_id: str) -> Path:
+    try:
+        return Path(tempfile.gettempdir(), f"preflight-{run_id}")
+    except OSError:
+        return Path("/tmp", f"preflight-{run_id}")

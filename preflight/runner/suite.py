@@ -1,0 +1,107 @@
+"""The plan of an ordinary run: the layers in order, up to the first that fails."""
+
+import time
+from dataclasses import replace
+
+from preflight.diagnose import failures, postmortem, transports
+from preflight.diagnose.evidence import Judgement, LayerEvidence, RankEvidence
+from preflight.diagnose.verdict import below_floor
+from preflight.report.model import Finding, LayerResult
+from preflight.runner import layers
+from preflight.runner.cluster import Cluster, LayerOutcome, Outcome, Trial
+from preflight.runner.lead import Lead
+from preflight.runner.output import mention
+from preflight.words import count
+
+_NOT_EXPLAINED = ("collective_timeout", "unknown")
+
+
+async def check(lead: Lead) -> None:
+    if not _all_present(lead):
+        return
+    add_caveats(lead)
+    trial = Trial(lead.options.chosen_layers, lead.cluster.ranks, lead.timeout, policy=lead.options.policy)
+    joining = time.monotonic() - lead.began
+    outcome = await lead.cluster.run(trial, lambda layer: _record(lead, layer, joining), mention)
+    if outcome.failures:
+        await _look_closer(lead, outcome)
+    elif (floor := lead.options.policy.min_busbw) is not None:
+        _hold_to_floor(lead, floor)
+
+
+def add_caveats(lead: Lead) -> None:
+    if lead.report.backend == "gloo":
+        lead.report.notes.append("This ran on CPUs with gloo. GPUs and NCCL were not tested.")
+    if lead.report.world_size == 1:
+        lead.report.notes.append("With one rank, no transport was tested.")
+
+
+def import_failures(cluster: Cluster) -> list[Finding]:
+    """Supervisors whose torch does not import can start no worker, so they said so when they arrived."""
+    ranks = [
+        RankEvidence(rank.number, rank.node, "raised", cause="import_failed", **failure)
+        if (failure := cluster.supervisors[rank.supervisor].import_failure)
+        else RankEvidence(rank.number, rank.node, "done")
+        for rank in cluster.ranks
+    ]
+    return failures.judge(LayerEvidence("environment", cluster.backend, ranks))
+
+
+def _all_present(lead: Lead) -> bool:
+    met = LayerResult("rendezvous", "fail" if lead.report.findings else "pass", round(time.monotonic() - lead.began, 3))
+    broken = [] if lead.report.findings else import_failures(lead.cluster)
+    if lead.report.findings or broken:
+        lead.finish_layer(met)
+    if broken:
+        lead.record(Judgement(failures=broken))
+        lead.finish_layer(LayerResult("environment", "fail"))
+    return not lead.report.findings
+
+
+def _record(lead: Lead, layer: LayerOutcome, joining: float) -> None:
+    result, evidence = layer.result, layer.evidence
+    if result.name == "rendezvous":
+        detail = result.detail or f"{count(len(evidence.ranks), 'rank')} arrived" * (result.status != "fail")
+        result = replace(result, seconds=round(result.seconds + joining, 3), detail=detail)
+    if not layers.find(result.name, lead.options.layers).built_in:
+        for rank in evidence.ranks:
+            for name, value in rank.records.items():
+                lead.report.measurements.setdefault(result.name, {}).setdefault(name, {})[str(rank.rank)] = value
+    lead.report.transports = transports.used(evidence) or lead.report.transports
+    lead.record(layer.judgement)
+    lead.finish_layer(result)
+
+
+async def _look_closer(lead: Lead, outcome: Outcome) -> None:
+    """A collective that fails says little. The network and the GPUs, tried again on their own, may say more."""
+    cluster, failure = lead.cluster, lead.report.findings[0]
+    failed = layers.find(outcome.layers[-1].result.name, lead.options.layers)
+    if not failed.needs_device or cluster.lost or cluster.unkillable or lead.stop.signal:
+        return
+    failure.evidence += (f"warned earlier: {warning.summary}" for warning in lead.report.warnings[:3])
+    if failure.cause in _NOT_EXPLAINED and len(cluster.nodes) > 1 and "network" not in lead.options.skipped:
+        again = await cluster.run(
+            Trial([layers.find("network")], cluster.ranks, lead.timeout, policy=lead.options.policy)
+        )
+        if again.failures:
+            for finding in again.failures:
+                finding.layer, finding.step = failure.layer, failure.step
+                finding.evidence += [
+                    "the network passed at first, and failed when tried again after this:",
+                    failure.summary,
+                ]
+            lead.report.findings[:1] = again.failures
+            return
+    if cluster.backend == "nccl" and failure.cause not in ("user_exception", "model_mismatch", "external_signal"):
+        lead.announce()
+        one_per_node = [ranks[0] for ranks in cluster.nodes.values()]
+        examined = await cluster.run(Trial([layers.POSTMORTEM], one_per_node, lead.timeout))
+        failure.evidence += postmortem.evidence_lines(examined.layers[0].evidence)
+
+
+def _hold_to_floor(lead: Lead, floor: float) -> None:
+    judgement = lead.options.policy.apply(below_floor(lead.report, floor), lead.cluster.nodes)
+    lead.record(judgement)
+    for layer in lead.report.layers:
+        if judgement.failures and layer.name == "all_reduce":
+            layer.status = "fail"

@@ -1,0 +1,101 @@
+"""The process that runs probes. It looks like a training script, and may crash or hang like one."""
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import os
+import queue
+import sys
+import threading
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from preflight.host import nccl_log, settings, software
+from preflight.runner import collectives
+from preflight.runner.context import Context, Fault, Skip
+from preflight.runner.forkserver import Channel, describe
+from preflight.runner.seats import Seat
+
+_OLDEST_TORCH = (2, 4)
+
+
+def require_torch() -> None:
+    if software.torch_release() < _OLDEST_TORCH:
+        raise ImportError(f"preflight needs torch 2.4 or later, and this is {software.versions()['torch']}")
+    if not dist.is_available():
+        raise ImportError("this torch was built without torch.distributed")
+
+
+def work(channel: Channel, seat: dict[str, Any], env: Mapping[str, str | None], nccl_log_path: str) -> None:
+    place = Seat(**seat)
+    _enter_job(place, env)
+    ctx = Context(place, channel.send)
+    if place.backend == "nccl":
+        os.environ.update(nccl_log.capture_settings(Path(nccl_log_path), settings.effective(os.environ)))
+    collectives.start_recording(place.backend)
+    layers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(channel, layers, place.backend), daemon=True).start()
+    while True:
+        # After a failure it stays, with its connections open, so that its peers wait instead of failing too.
+        channel.send({"event": "end", **_run(ctx, **layers.get())})
+
+
+def _enter_job(seat: Seat, env: Mapping[str, str | None]) -> None:
+    for name, value in env.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    os.environ.update(
+        RANK=str(seat.rank),
+        WORLD_SIZE=str(seat.world_size),
+        LOCAL_RANK=str(seat.local_rank),
+        LOCAL_WORLD_SIZE=str(seat.ranks_on_node),
+    )
+    os.environ.setdefault("MASTER_ADDR", seat.store_host)
+    os.environ.setdefault("MASTER_PORT", str(seat.store_port))
+
+
+def _listen(channel: Channel, layers: queue.SimpleQueue[dict[str, Any]], backend: str) -> None:
+    """Runs beside the probe, so that it can say what the probe is waiting in."""
+    with contextlib.suppress(OSError, ValueError):
+        while True:
+            command = channel.receive()
+            if command.pop("command") == "inspect":
+                channel.send({"event": "collectives", "collectives": collectives.observe(backend)})
+            else:
+                layers.put(command)
+    os._exit(1)  # the supervisor is gone
+
+
+def _run(ctx: Context, path: str, needs_device: bool) -> dict[str, Any]:
+    try:
+        if needs_device and ctx.backend == "nccl":
+            from preflight.host.cuda import bind
+
+            ctx.device = bind(ctx.local_rank)
+        _load(Path(path)).probe(ctx)
+        ctx.synchronize()
+    except Skip as reason:
+        return {"state": "skipped", "error": str(reason)}
+    except Fault as fault:
+        return {"state": "raised", **describe(fault), "error": str(fault), "cause": fault.cause}
+    except BaseException as error:
+        traceback.print_exc()
+        return {"state": "raised", **describe(error)}
+    return {"state": "done"}
+
+
+def _load(path: Path) -> Any:
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # a user's probe may import its neighbours
+    name = f"preflight_probe_{path.stem}"
+    spec = importlib.util.spec_from_loader(name, importlib.machinery.SourceFileLoader(name, str(path)))
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

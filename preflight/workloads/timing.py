@@ -1,0 +1,47 @@
+"""Timing a collective as nccl-tests does: calls queued back to back, one synchronize, the host's clock."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from preflight.host.memory import available_memory
+from preflight.runner.context import Context
+
+_MOST_CALLS = 20
+_FEWEST_CALLS = 3
+
+
+def agree(ctx: Context, value: float, op: Any = dist.ReduceOp.MAX) -> float:
+    """One number for the whole job, so that all ranks take the same branch."""
+    shared = torch.tensor([value], dtype=torch.float64, device=ctx.device)
+    dist.all_reduce(shared, op)
+    return float(shared.item())
+
+
+def timed(ctx: Context, call: Callable[[], object], calls: int = 1) -> float:
+    started = time.perf_counter()
+    for _ in range(calls):
+        call()
+    ctx.synchronize()
+    return (time.perf_counter() - started) / calls
+
+
+def seconds_per_call(ctx: Context, call: Callable[[], object], first: float, budget: float) -> float:
+    """`first` is what a warm-up call took. Makes as many calls as fit `budget`; a slow link gets a single one."""
+    slowest = agree(ctx, first)  # also the barrier before the clock starts
+    fewest = _FEWEST_CALLS if slowest * _FEWEST_CALLS < min(2, ctx.seat.timeout / 4) else 1
+    ctx.progress()
+    return timed(ctx, call, max(fewest, min(_MOST_CALLS, int(budget / slowest))))
+
+
+def room_for_buffers(ctx: Context) -> int:
+    """The bytes that every rank can spare, leaving most of what is free to the library and to other programs."""
+    if ctx.device.type == "cuda":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(ctx.device)[0]
+    else:
+        free = available_memory() // ctx.seat.ranks_on_node
+    return int(agree(ctx, free // 4, dist.ReduceOp.MIN))

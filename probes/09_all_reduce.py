@@ -1,0 +1,74 @@
+"""All-reduces from tiny to large, since NCCL changes its algorithm with the size. Each is checked, then timed."""
+
+if __name__ == "__main__":
+    from _alone import run_alone
+
+    run_alone(__file__)
+
+import itertools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from preflight.host import rdma
+from preflight.runner.context import Context
+from preflight.words import size
+from preflight.workloads.patterns import check_filled, fill, pattern, pattern_sum
+from preflight.workloads.timing import agree, room_for_buffers, seconds_per_call, timed
+
+CPU_SIZES = (8, 2**12, 2**16, 2**20, 2**24)
+GPU_SIZES = (*CPU_SIZES, 2**26, 2**28, 2**30)
+
+
+def probe(ctx: Context) -> None:
+    sizes = GPU_SIZES if ctx.device.type == "cuda" else CPU_SIZES
+    timings = [measure(ctx, "job", sizes[0])]
+    with ctx.step("agree on the largest buffer"):
+        room = room_for_buffers(ctx)
+
+    for length in sizes[1:]:
+        if length > room:
+            ctx.record("cut_short", f"All-reduce stopped at {size(timings[-1]['bytes'])}, as memory is short.")
+            break
+        # One call makes no progress that the supervisor could see, and slow is not the same as stuck.
+        expected = agree(ctx, timings[-1]["seconds"]) * length / timings[-1]["bytes"]
+        if length > 2**20 and expected > ctx.seat.timeout / 2:
+            ctx.record(
+                "cut_short", f"All-reduce stopped at {size(timings[-1]['bytes'])}: more might outlast --timeout."
+            )
+            break
+        timings.append(measure(ctx, "job", length))
+
+    if 1 < ctx.seat.node_count < ctx.world_size:
+        largest = timings[-1]["bytes"]
+        for scope in ("within_node", "across_nodes"):
+            with ctx.step(f"create the groups {scope.replace('_', ' ')}"):
+                group = subgroup(ctx, scope)
+            timings.append(measure(ctx, scope, largest, group))
+
+    ctx.record("timings", [timing for timing in timings if timing["ranks"] > 1 or timing["scope"] == "job"])
+    if ctx.seat.index_on_node == 0:
+        ctx.record("rdma_ports", rdma.ports())
+
+
+def measure(ctx: Context, scope: str, length: int, group: Any = None) -> dict[str, Any]:
+    what = f"all-reduce of {size(length)}" + ("" if group is None else f" {scope.replace('_', ' ')}")
+    ranks = dist.get_world_size(group)
+    with ctx.step(what):
+        buffer = fill(torch.empty(length // 4, device=ctx.device), pattern(dist.get_rank(group), ctx.device))
+        first = timed(ctx, lambda: dist.all_reduce(buffer, group=group))
+        check_filled(ctx, what, buffer, pattern_sum(ranks, ctx.device))
+    with ctx.step(f"time the {what}"):
+        buffer.zero_()
+        budget = 0.2 if length >= CPU_SIZES[-1] else 0.02
+        seconds = seconds_per_call(ctx, lambda: dist.all_reduce(buffer, group=group), first, budget)
+    return {"collective": "all_reduce", "scope": scope, "bytes": length, "seconds": seconds, "ranks": ranks}
+
+
+def subgroup(ctx: Context, scope: str) -> Any:
+    """This rank's node, or its rail: the ranks in the same position on every node."""
+    if ctx.node_mesh is not None:
+        return ctx.node_mesh.get_group(scope)
+    rails = [[rank for rank in rail if rank is not None] for rail in itertools.zip_longest(*ctx.ranks_by_node)]
+    return dist.new_subgroups_by_enumeration(ctx.ranks_by_node if scope == "within_node" else rails)[0]
