@@ -19,7 +19,7 @@ BUCKET_MB = 0.04  # small enough for several buckets
 STEPS = 3  # DDP sorts the parameters into their buckets after the first
 
 
-class Model(nn.Module):
+class Model(nn.Module):  # type: ignore[misc]
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         pairs = itertools.pairwise(WIDTHS)

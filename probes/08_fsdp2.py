@@ -30,7 +30,7 @@ WIDTH = 16
 STEPS = 2
 
 
-class Block(nn.Module):
+class Block(nn.Module):  # type: ignore[misc]
     def __init__(self, **factory: Any) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(WIDTH, **factory)

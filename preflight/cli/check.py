@@ -27,7 +27,8 @@ Layers: rendezvous, environment, device, network, process_group, broadcast, ddp,
   preflight template [NAME]        list or print the sbatch templates"""
 _EPILOG = """\
 Each option also reads PREFLIGHT_<NAME>, such as PREFLIGHT_JOIN_TIMEOUT.
-Exit codes: 0 passed, 1 failed, 2 wrong usage, 3 failed with nodes to exclude, 4 a fault in preflight, 128+N signal N."""
+Exit codes: 0 passed, 1 failed, 2 wrong usage, 3 failed with nodes to exclude, 4 a fault in preflight,
+128+N stopped by signal N."""
 
 
 def main(arguments: list[str]) -> int:

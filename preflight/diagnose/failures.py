@@ -39,7 +39,7 @@ def judge(evidence: LayerEvidence) -> list[Finding]:
     if all(rank.state in ("done", "skipped") for rank in evidence.ranks):
         return []
     alike: dict[tuple[str, str], list[RankEvidence]] = defaultdict(list)
-    followers = []
+    followers: list[RankEvidence] = []
     for rank in evidence.ranks:
         if rank.state in ("raised", "died", "frozen", "lost"):
             cause = _own_cause(rank)

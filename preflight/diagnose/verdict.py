@@ -47,18 +47,6 @@ def _probe_warnings(evidence: LayerEvidence) -> list[Finding]:
     return [charge(evidence, "probe_warning", f"{who(ranks)}: {text}", ranks) for text, ranks in by_text.items()]
 
 
-def below_floor(report: Report, floor: float) -> Judgement:
-    """Holds the job's all-reduce to --min-busbw."""
-    measured = all_reduce.peak(report.bandwidth)
-    if measured is None:
-        summary = f"--min-busbw asks for {floor:g} GB/s, but one rank has no bandwidth to measure"
-        return Judgement(failures=[Finding("all_reduce", "slow_link", summary, advice=["Run on two ranks or more."])])
-    if measured.busbw_gbps >= floor:
-        return Judgement()
-    summary = f"all-reduce bus bandwidth is {measured.busbw_gbps:.3g} GB/s, under the {floor:g} GB/s of --min-busbw"
-    return Judgement(failures=[Finding("all_reduce", "slow_link", summary)])
-
-
 def conclude(report: Report, stopped_by: int | None = None) -> None:
     """Sets the status and the exit code. A fault that was found stands, even if a signal came after."""
     for finding in (*report.findings, *report.warnings):

@@ -4,6 +4,7 @@ from typing import Any
 
 from preflight.hostlist import fold
 from preflight.report.model import EXIT_BAD_NODES, Finding, LayerResult, Report
+from preflight.report.trials import experiment_rows
 from preflight.words import count, name_nodes, name_ranks, name_signal, printable, shorten, size
 
 _COLOURS = {"pass": 32, "warn": 33, "fail": 31, "error": 31, "interrupted": 33}
@@ -63,6 +64,7 @@ def verdict_lines(report: Report) -> list[str]:
     label = "ERROR" if report.status == "error" else "FAIL"
     for finding in report.findings[:_FULL_FINDINGS]:
         lines += ["", *finding_lines(finding, label), *_rows(_environment_rows(report, finding))]
+        lines += _rows(experiment_rows(report, finding), longest=None)
     lines += (headline(finding, label) for finding in report.findings[_FULL_FINDINGS:_BRIEF_FINDINGS])
     return lines + _more(len(report.findings) - _BRIEF_FINDINGS, "failure")
 
@@ -111,9 +113,9 @@ def _environment_rows(report: Report, finding: Finding) -> dict[str, list[str]]:
     return {"runs": [f"{node.name}: {', '.join(known)}"] if known else [], "settings": [shown] if shown else []}
 
 
-def _rows(rows: dict[str, list[str]]) -> list[str]:
+def _rows(rows: dict[str, list[str]], longest: int | None = 400) -> list[str]:
     return [
-        f"  {'' if position else label + ':':<10}{text if label == 'next' else shorten(text, 400)}"
+        f"  {'' if position else label + ':':<10}{shorten(text, longest) if longest and label != 'next' else text}"
         for label, texts in rows.items()
         for position, text in enumerate(texts)
     ]

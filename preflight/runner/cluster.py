@@ -179,9 +179,22 @@ class _Group:
         seats, seated = defaultdict(list), Counter[str]()
         for position, rank in enumerate(trial.ranks):
             seat = Seat(
-                *(position, len(trial.ranks), rank.number, rank.local_rank),
-                *(rank.node, node_index[rank.node], len(sizes), seated[rank.node], sizes[rank.node]),
-                *(cluster.backend, cluster.launcher, trial.timeout, "", 0, prefix, dict(trial.parameters)),
+                rank=position,
+                world_size=len(trial.ranks),
+                job_rank=rank.number,
+                local_rank=rank.local_rank,
+                node=rank.node,
+                node_index=node_index[rank.node],
+                node_count=len(sizes),
+                index_on_node=seated[rank.node],
+                ranks_on_node=sizes[rank.node],
+                backend=cluster.backend,
+                launcher=cluster.launcher,
+                timeout=trial.timeout,
+                store_host="",
+                store_port=0,
+                store_prefix=prefix,
+                parameters=dict(trial.parameters),
             )
             seats[rank.supervisor].append(vars(seat))  # each supervisor fills in its own way to the store
             seated[rank.node] += 1

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from preflight.diagnose import failures, postmortem, transports
 from preflight.diagnose.evidence import Judgement, LayerEvidence, RankEvidence
-from preflight.diagnose.verdict import below_floor
 from preflight.report.model import Finding, LayerResult
-from preflight.runner import layers
+from preflight.runner import experiments, layers, speed
 from preflight.runner.cluster import Cluster, LayerOutcome, Outcome, Trial
 from preflight.runner.lead import Lead
 from preflight.runner.output import mention
@@ -25,8 +24,9 @@ async def check(lead: Lead) -> None:
     outcome = await lead.cluster.run(trial, lambda layer: _record(lead, layer, joining), mention)
     if outcome.failures:
         await _look_closer(lead, outcome)
-    elif (floor := lead.options.policy.min_busbw) is not None:
-        _hold_to_floor(lead, floor)
+        await experiments.investigate(lead, outcome)
+    elif "all_reduce" not in lead.options.skipped:
+        await speed.check(lead)
 
 
 def add_caveats(lead: Lead) -> None:
@@ -97,11 +97,3 @@ async def _look_closer(lead: Lead, outcome: Outcome) -> None:
         one_per_node = [ranks[0] for ranks in cluster.nodes.values()]
         examined = await cluster.run(Trial([layers.POSTMORTEM], one_per_node, lead.timeout))
         failure.evidence += postmortem.evidence_lines(examined.layers[0].evidence)
-
-
-def _hold_to_floor(lead: Lead, floor: float) -> None:
-    judgement = lead.options.policy.apply(below_floor(lead.report, floor), lead.cluster.nodes)
-    lead.record(judgement)
-    for layer in lead.report.layers:
-        if judgement.failures and layer.name == "all_reduce":
-            layer.status = "fail"

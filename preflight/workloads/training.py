@@ -1,7 +1,7 @@
 """A training run whose result one process can work out.
 
 Rank r trains on batch r % BATCHES, with a loss weight of its own. So no two ranks have the same gradient, and yet
-the mean over any number of ranks is a weighted sum of BATCHES gradients. Everything is float64, which TF32 leaves alone.
+the mean over any number of ranks is a weighted sum of BATCHES gradients. All is float64, which TF32 leaves alone.
 """
 
 from collections.abc import Callable
