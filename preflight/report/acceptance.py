@@ -1,0 +1,45 @@
+"""What an acceptance run adds to the text verdict."""
+
+from collections.abc import Iterator
+
+from preflight.hostlist import fold
+from preflight.report import speeds
+from preflight.report.model import Acceptance, Report, SoakResult
+from preflight.report.standing import standings
+from preflight.words import count, duration
+
+_STANDINGS = {"good": "accepted", "bad": "left out", "undecided": "undecided"}
+
+
+def acceptance_lines(report: Report) -> list[str]:
+    """Empty for any other run."""
+    if report.acceptance is None:
+        return []
+    by_node = standings(report)
+    rows = list(_results(report, report.acceptance))
+    for standing, label in _STANDINGS.items():
+        names = [name for name in by_node if by_node[name] == standing]
+        if names or standing == "good":
+            rows.append((label, f"{len(names)} of {count(len(by_node), 'node')}" + f": {fold(names)}" * bool(names)))
+    return ["", *(f"{label + ':':<11}{text}" for label, text in rows)]
+
+
+def _results(report: Report, acceptance: Acceptance) -> Iterator[tuple[str, str]]:
+    if acceptance.pairs_total:
+        pairs = speeds.by_pair(report)
+        speed = f", {min(pairs.values()):.3g} to {max(pairs.values()):.3g} GB/s" if pairs else ""
+        yield "pairs", f"{acceptance.pairs_tested} of {acceptance.pairs_total} tested{speed}"
+    if acceptance.soak:
+        yield "soak", _soak(acceptance.soak)
+    if requirements := acceptance.requirements:
+        unmet = [each.key for each in requirements if not each.met]
+        met = f"{len(requirements) - len(unmet)} of {count(len(requirements), 'requirement')} met"
+        yield "profile", met + (f"; not met: {', '.join(unmet)}" if unmet else "")
+
+
+def _soak(results: list[SoakResult]) -> str:
+    wrong = count(sum(each.wrong_results for each in results), "wrong result")
+    text = f"{duration(max(each.seconds for each in results))} on {count(len(results), 'node')}, {wrong}"
+    if slowdowns := [each.slowdown for each in results if each.slowdown is not None]:
+        text += f"; at worst, a round took {max(slowdowns):.2f} times as long at the end as at the start"
+    return text
