@@ -7,11 +7,15 @@ import math
 import os
 import types
 import typing
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from preflight.errors import UsageError
 from preflight.report.model import SCHEMA_VERSION, Report
+
+_DEEPEST = 100  # levels in an environment or a measurement, so that nothing that walks one runs out of stack
+_KINDS = {str: "text", bool: "true or false", list: "a list", dict: "an object"}
 
 
 def to_json(report: Report) -> dict[str, Any]:
@@ -42,24 +46,56 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def render(report: Report) -> str:
+    return json.dumps(to_json(report), indent=1) + "\n"
+
+
 def save(report: Report, path: Path) -> None:
-    write_atomically(path, json.dumps(to_json(report), indent=1) + "\n")
+    write_atomically(path, render(report))
+
+
+def locate(path: Path) -> Path:
+    """The file itself, or the report in a run's folder."""
+    if not path.is_dir():
+        return path
+    if (path / "report.json").exists():
+        return path / "report.json"
+    # Nodes that could not reach the lead write their own; a job's folder may hold a folder for each run.
+    others = sorted(path.glob("report.*.json")) or sorted(path.glob("*/report.json"))
+    if len(others) == 1 and others[0].parent == path:
+        return others[0]
+    hint = f"; name one of the {len(others)} in it, such as {others[-1]}" if others else ""
+    raise UsageError(f"{path} has no report.json{hint}")
 
 
 def load(path: Path) -> Report:
     """Reads a report, or the one in a run's folder."""
     try:
-        if path.is_dir():
-            path = path / "report.json"
-        data = json.loads(path.read_bytes())
+        path = locate(path)
+        content = path.read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is damaged or is not a preflight report: not JSON ({error})") from None
     try:
-        return from_json(data)
+        return from_json(_parse(content))
+    except RecursionError:
+        raise UsageError(f"{path} is damaged: it is nested too deeply") from None
     except ValueError as error:
         raise UsageError(f"{path} {error}") from None
+
+
+def _parse(content: bytes) -> Any:
+    # JSON is ASCII as we write it, so a stray byte is an editor's accent in some text, and no reason to refuse.
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    if not text.strip():
+        raise ValueError("is empty")
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        if text.lstrip().startswith("{"):
+            raise ValueError(f"is damaged or cut short: it is not valid JSON ({error})") from None
+        raise ValueError(
+            "is not a preflight report: it is not JSON. For a job's log, use `preflight explain`"
+        ) from None
 
 
 def from_json(data: Any) -> Report:
@@ -70,37 +106,93 @@ def from_json(data: Any) -> Report:
         raise ValueError(f"has schema {version}, and this preflight reads up to {SCHEMA_VERSION}: upgrade preflight")
     if data.get("failure") and not data.get("findings"):
         data = {**data, "findings": [data["failure"]]}
-    return typing.cast(Report, _build(Report, data, "report"))
+    try:
+        report: Report = _reader(Report)(data)
+    except _Damage as damage:
+        raise ValueError(f"is damaged: {''.join(reversed(damage.path)).lstrip('.') or 'it'} {damage}") from None
+    if report.status == "pass" and report.findings:
+        raise ValueError('is damaged: its status is "pass", yet it lists a failure')
+    return report
 
 
-_hints = functools.cache(typing.get_type_hints)
+class _Damage(Exception):
+    def __init__(self, complaint: str) -> None:
+        super().__init__(complaint)
+        self.path: list[str] = []  # innermost first
 
 
-def _build(kind: Any, value: Any, where: str) -> Any:
-    """`value` as the annotated type. Unknown keys are passed over, since a release may add some."""
+Reader = Callable[[Any], Any]
+
+
+@functools.cache
+def _reader(kind: Any) -> Reader:
+    """What turns JSON into the annotated type. Made once a type, since a report may hold a million rows."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
-        return value
+        return _anything
     if origin in (types.UnionType, typing.Union):
-        return None if value is None else _build(arguments[0], value, where)
-    if origin is list and isinstance(value, list):
-        return [_build(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(value)]
-    if origin is dict and isinstance(value, dict):
-        return {key: _build(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
-    if isinstance(value, dict) and hasattr(kind, "__dataclass_fields__"):
-        return _build_record(kind, value, where)
-    if origin is Literal and value in arguments:
-        return value
-    if type(value) in (int, float) if kind is float else type(value) is kind:
-        return value
-    raise ValueError(f"is damaged: {where} cannot be {json.dumps(value)[:40]}")
+        present = _reader(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin is list:
+        item = _reader(arguments[0])
+        return lambda value: [_inside(index, item, one) for index, one in enumerate(_expect(list, value))]
+    if origin is dict:
+        member = _reader(arguments[1])
+        return lambda value: {key: _inside(key, member, one) for key, one in _expect(dict, value).items()}
+    if origin is Literal:
+        return lambda value: value if value in arguments else _refuse(value, "one of " + ", ".join(arguments))
+    if dataclasses.is_dataclass(kind):
+        return _record_reader(kind)
+    return {float: _number, int: _whole_number}.get(kind) or functools.partial(_expect, kind)
 
 
-def _build_record(kind: Any, value: dict[str, Any], where: str) -> Any:
-    hints, members = _hints(kind), {}
-    for field in dataclasses.fields(kind):
-        if field.name in value or type(None) in typing.get_args(hints[field.name]):
-            members[field.name] = _build(hints[field.name], value.get(field.name), f"{where}.{field.name}")
-        elif field.default is field.default_factory is dataclasses.MISSING:
-            raise ValueError(f'is damaged: {where} has no "{field.name}"')
-    return kind(**members)
+def _record_reader(kind: Any) -> Reader:
+    """Unknown keys are passed over, since a release may add some."""
+    hints = typing.get_type_hints(kind)
+    readers = {name: _reader(hint) for name, hint in hints.items()}
+    needed = [field.name for field in dataclasses.fields(kind) if field.default is field.default_factory]
+    nullable = {name: None for name in needed if type(None) in typing.get_args(hints[name])}
+
+    def read(value: Any) -> Any:
+        members = {key: _inside(key, readers[key], one) for key, one in _expect(dict, value).items() if key in readers}
+        for name in needed:
+            if name not in members and name not in nullable:
+                raise _Damage(f'has no "{name}"')
+        return kind(**{**nullable, **members})
+
+    return read
+
+
+def _inside(key: str | int, read: Reader, value: Any) -> Any:
+    try:
+        return read(value)
+    except _Damage as damage:
+        damage.path.append(f"[{key}]" if isinstance(key, int) else f".{key}")
+        raise
+
+
+def _anything(value: Any, depth: int = 0) -> Any:
+    if depth > _DEEPEST:
+        raise _Damage("is nested too deeply")
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _anything(item, depth + 1)
+    return value
+
+
+def _number(value: Any) -> float:
+    if type(value) is float or (type(value) is int and abs(value) < 2**64):
+        return value
+    return float(value) if value in ("nan", "inf", "-inf") else _refuse(value, "a number")  # as `plain` writes them
+
+
+def _whole_number(value: Any) -> int:
+    whole = type(value) in (int, float) and abs(value) < 2**64 and value == int(value)  # some tools write 4.0
+    return int(value) if whole else _refuse(value, "a whole number")
+
+
+def _expect(kind: type, value: Any) -> Any:
+    return value if type(value) is kind else _refuse(value, _KINDS[kind])
+
+
+def _refuse(value: Any, expected: str) -> NoReturn:
+    raise _Damage(f"is {json.dumps(value)[:40]}, not {expected}")

@@ -1,0 +1,144 @@
+"""One self-contained page, for a screen or for paper. report.html.jinja lays out what is prepared here."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from preflight import words
+from preflight.diagnose.causes import CAUSES
+from preflight.hostlist import fold, natural_key
+from preflight.report import charts, describe, facts, speeds, standing
+from preflight.report.model import Finding, Gpu, Report, SoakResult
+
+_ROW_EACH_UP_TO = 16  # nodes; beyond that, nodes with the same results share a row
+_SLOWEST_PAIRS = 10
+
+
+def render(report: Report) -> str:
+    pages = jinja2.Environment(
+        autoescape=True, finalize=_printable, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    pages.filters.update(
+        gbps=describe.gbps,
+        size=words.size,
+        duration=words.duration,
+        name_nodes=words.name_nodes,
+        fold=fold,
+        prose=_prose,
+        text=facts.text,
+    )
+    template = pages.from_string(_read("report.html.jinja"))
+    standings, cells, curves = standing.standings(report), standing.cells(report), speeds.by_size(report)
+    environment = {**facts.gather(report.nodes), **facts.gather_settings(report.nodes)}
+    page = template.render(
+        report=report,
+        style=Markup(_read("report.css")),
+        soak=sorted(report.acceptance.soak if report.acceptance else [], key=_worst_first),
+        headline=standing.headline(report),
+        extent=standing.extent(report),
+        standings=standings,
+        nodes_that_are=lambda wanted: [name for name, found in standings.items() if found == wanted],
+        layers=list(next(iter(cells.values()), ())),
+        matrix=_matrix(cells, standings),
+        pairs=_pairs(report),
+        curves=curves,
+        size_chart=Markup(charts.size_chart(curves)) if curves else None,
+        kinds=speeds.by_kind(report),
+        differing={
+            label: values for label, values in environment.items() if len(values) > 1 and not facts.is_local(label)
+        },
+        shared={label: values for label, values in environment.items() if len(values) == 1},
+        inventory=_inventory(report),
+        causes=CAUSES,
+        describe=describe,
+        gpus_of=_gpus,
+        changes=_changes,
+        count=words.count,
+    )
+    # All ASCII, so that no encoding of standard output can spoil it.
+    return page.lstrip().encode("ascii", "xmlcharrefreplace").decode() + "\n"
+
+
+def _matrix(
+    cells: dict[str, dict[str, standing.Cell]], standings: dict[str, standing.Standing]
+) -> list[tuple[list[str], standing.Standing, list[standing.Cell]]]:
+    """Rows of nodes, their standing and their cells. When they are folded, the worst come first."""
+    if len(cells) <= _ROW_EACH_UP_TO:
+        return [([name], standings[name], list(row.values())) for name, row in cells.items()]
+    alike = defaultdict(list)
+    for name, row in cells.items():
+        alike[standings[name], tuple(row.values())].append(name)
+    rows = [(names, found, list(row)) for (found, row), names in alike.items()]
+    return sorted(rows, key=lambda row: (["bad", "undecided", "good"].index(row[1]), len(row[0])))
+
+
+def _pairs(report: Report) -> dict[str, Any] | None:
+    pairs = speeds.by_pair(report)
+    failed = {(min(link), max(link)) for finding in report.findings for link in finding.links if len(set(link)) == 2}
+    if not pairs:
+        return None
+    names = sorted(
+        {*standing.node_names(report), *(name for pair in (*pairs, *failed) for name in pair)}, key=natural_key
+    )
+    typical = speeds.typical(pairs)
+    line = charts.SHADES[0][0] * typical
+    slow_nodes = {name: max(found) for name, found in speeds.pairs_by_node(pairs).items() if max(found) < line}
+    # A slow node's pairs would fill the list, and hide a slow link between two sound nodes.
+    slow_pairs = {pair: speed for pair, speed in pairs.items() if speed < line and slow_nodes.keys().isdisjoint(pair)}
+    return {
+        "chart": Markup(charts.heat_map(names, pairs, failed)),
+        "shades": charts.SHADES,
+        "measured": len(pairs),
+        "possible": len(names) * (len(names) - 1) // 2,
+        "typical": typical,
+        "slow": [
+            (title, len(slow), sorted(slow.items(), key=lambda item: item[1])[:_SLOWEST_PAIRS])
+            for title, slow in (
+                ("Slow with every partner tried", slow_nodes),
+                ("Other slow pairs", {" and ".join(pair): speed for pair, speed in slow_pairs.items()}),
+            )
+            if slow
+        ],
+    }
+
+
+def _inventory(report: Report) -> dict[str, list[Gpu]]:
+    def labels(gpu: dict[str, Any]) -> list[str | None]:
+        return [facts.text(gpu[key]) if gpu.get(key) else None for key in ("uuid", "pci", "serial", "model")]
+
+    found = {n.name: [Gpu(n.name, *labels(gpu)) for gpu in facts.records(n.environment, "gpus")] for n in report.nodes}
+    return {name: found[name] for name in sorted(found, key=natural_key) if found[name]}
+
+
+def _gpus(finding: Finding, inventory: dict[str, list[Gpu]]) -> list[Gpu]:
+    """The GPUs that a finding names; failing that, those of its one culprit, by which a vendor knows the node."""
+    culprits = standing.culprits(finding)
+    return finding.gpus or (inventory.get(culprits[0], []) if len(culprits) == 1 else [])
+
+
+def _worst_first(soak: SoakResult) -> tuple[int, float]:
+    return -soak.wrong_results, -(soak.slowdown or 0)
+
+
+def _changes(soak: SoakResult) -> str:
+    moved = [name for name, value in soak.after.items() if soak.before.get(name, value) != value]
+    said = ", ".join(f"{name} {soak.before[name]:g} to {soak.after[name]:g}" for name in moved)
+    return said or ("no change" if soak.before and soak.after else "not read")
+
+
+def _prose(text: str) -> Markup:
+    """Advice marks its commands with backticks."""
+    parts = re.split(r"`([^`]+)`", words.printable(text))
+    return Markup().join(Markup("<code>%s</code>") % part if n % 2 else part for n, part in enumerate(parts))
+
+
+def _printable(value: object) -> object:
+    return words.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _read(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
