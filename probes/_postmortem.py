@@ -15,17 +15,20 @@ def probe(ctx: Context) -> None:
     with ctx.step("read IOMMU and ACS"):
         ctx.device = cuda.bind(ctx.local_rank)
         # Only the job's own GPUs, where the trial names them: the others may be at work.
-        local_ranks = ctx.parameters.get("local_ranks") or range(cuda.visible_count())
-        names = {device: cuda.identify(device)[1] or str(device) for device in map(cuda.pick, local_ranks)}
+        wanted = ctx.parameters.get("local_ranks")
+        devices = [cuda.pick(rank) for rank in range(cuda.visible_count()) if wanted is None or rank in wanted]
+        names = {device: cuda.identify(device)[1] or str(device) for device in devices}
         ctx.record("iommu", {name: pci.iommu(name) for name in names.values()})
         ctx.record("acs", {bridge: on for name in names.values() for bridge, on in pci.acs(name).items()})
 
-    copies: list[dict[str, object]] = []
-    for source, target in itertools.permutations(names, 2):
-        with ctx.step(f"copy from GPU {names[source]} to GPU {names[target]}"):
-            sent = torch.arange(ELEMENTS, dtype=torch.int32, device=CPU) + len(copies) + 1  # unlike any earlier copy
+    direct, wrong = 0, []
+    for made, (source, target) in enumerate(itertools.permutations(devices, 2), 1):
+        path = f"from GPU {names[source]} to GPU {names[target]}"
+        with ctx.step(f"copy {path}"):
+            sent = torch.arange(ELEMENTS, dtype=torch.int32, device=CPU) + made  # unlike any earlier copy
             arrived = torch.zeros(ELEMENTS, dtype=torch.int32, device=target).copy_(sent.to(source))
-            wrong = int((arrived.to(CPU) != sent).count_nonzero())
-            direct = torch.cuda.can_device_access_peer(source, target)
-        copies.append({"from": names[source], "to": names[target], "direct": direct, "wrong_share": wrong / ELEMENTS})
-        ctx.record("copies", copies)  # each time, since the next may hang
+            if not torch.equal(arrived.to(CPU), sent):
+                wrong.append(path)
+            direct += torch.cuda.can_device_access_peer(source, target)
+        # Each time, since the next may hang.
+        ctx.record("copies", {"made": made, "direct": direct, "wrong": len(wrong), "first_wrong": wrong[:1]})

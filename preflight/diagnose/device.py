@@ -9,7 +9,7 @@ from preflight.diagnose import gpu_health, rdma_ports
 from preflight.diagnose.culprits import who
 from preflight.diagnose.evidence import Judgement, LayerEvidence, RankEvidence
 from preflight.diagnose.gpu_words import name_gpu
-from preflight.diagnose.used_gpus import UsedGpu, first_lines, used_gpus, usual
+from preflight.diagnose.used_gpus import UsedGpu, first_lines, inventories, used_gpus, usual
 from preflight.report.model import Finding
 from preflight.words import count, name_nodes
 
@@ -26,7 +26,7 @@ def judge(evidence: LayerEvidence) -> Judgement:
     elif shared := _shared(evidence):
         advice = ["Start one rank per GPU, unless this is meant. Speeds measured on a shared GPU say little."]
         judgement.warnings.append(_sharing(shared, "which NCCL permits with these settings", advice))
-    judgement.warnings += [*_short_of_gpus(evidence, gpus), *rdma_ports.warnings(evidence)]
+    judgement.warnings += [*_short_of_gpus(evidence), *rdma_ports.warnings(evidence)]
     judgement.notes += _unchecked(evidence, gpus)
     models = Counter(gpu.model or "GPU" for gpu in gpus)
     judgement.detail = ", ".join(f"{number} x {model}" for model, number in models.most_common(3))
@@ -86,19 +86,14 @@ def _advice_on_sharing(groups: list[_Sharers]) -> list[str]:
     return ["Start at most one rank per GPU, and check that CUDA_VISIBLE_DEVICES shows each node's ranks enough."]
 
 
-def _short_of_gpus(evidence: LayerEvidence, gpus: list[UsedGpu]) -> Iterator[Finding]:
-    seen: dict[str, dict[object, str]] = defaultdict(dict)  # by node: the model at each address
-    for node in evidence.nodes:
-        for facts in evidence.environments.get(node, {}).get("gpus") or []:
-            seen[node][facts.get("pci") or id(facts)] = facts.get("model") or ""  # a lost one has its own finding
-    for gpu in gpus:  # with a cgroup for each task, the node's first rank sees only its own
-        if gpu.facts.get("pci"):
-            seen[gpu.node][gpu.facts["pci"]] = gpu.model
-    unfinished = {rank.node for rank in evidence.ranks if rank.state != "done"}
+def _short_of_gpus(evidence: LayerEvidence) -> Iterator[Finding]:
+    seen = inventories(evidence)  # a lost GPU is among them, and has a finding of its own
+    # A rank that never told of its GPU may have had one that no other rank sees.
+    in_doubt = {rank.node for rank in evidence.ranks if "gpu" not in rank.records and rank.cause != "invalid_device"}
     like: dict[str, list[str]] = defaultdict(list)
-    for node, models in seen.items():
-        if node not in unfinished:
-            like[max(models.values())].append(node)
+    for node, gpus in seen.items():
+        if gpus and node not in in_doubt:
+            like[max(gpu.get("model") or "" for gpu in gpus)].append(node)
 
     lines = {}
     for nodes in like.values():

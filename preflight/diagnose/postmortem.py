@@ -1,12 +1,12 @@
 """Words what probes/_postmortem.py saw. It is evidence for a failure that was already found, never a verdict."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from preflight.diagnose.evidence import LayerEvidence, RankEvidence
+from preflight.diagnose.used_gpus import first_lines
 from preflight.words import name_nodes, name_signal
 
-_MOST_LINES = 8
+_COPIES = "plain copies between GPUs, without NCCL,"
 
 
 def evidence_lines(evidence: LayerEvidence) -> list[str]:
@@ -16,19 +16,13 @@ def evidence_lines(evidence: LayerEvidence) -> list[str]:
         for rank in evidence.ranks:
             for line in lines_of(rank):
                 nodes_by_line.setdefault(line, []).append(rank.node)
-    lines = [f"on {name_nodes(nodes)}, {line}" for line, nodes in nodes_by_line.items()]
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES - 1 :] = [f"and {len(lines) - _MOST_LINES + 1} more lines about copies between GPUs"]
-    return lines
+    return first_lines([f"on {name_nodes(nodes)}, {line}" for line, nodes in nodes_by_line.items()])
 
 
 def _trouble(rank: RankEvidence) -> Iterator[str]:
-    copies = _copies(rank)
-    if bad := [copy for copy in copies if copy["wrong_share"]]:
-        yield (
-            f"{len(bad)} of {len(copies)} plain copies between GPUs, without NCCL, delivered wrong data, "
-            f"first from {bad[0]['from']} to {bad[0]['to']}"
-        )
+    copies = rank.records.get("copies")
+    if copies and copies["wrong"]:
+        yield f"{copies['wrong']} of {copies['made']} {_COPIES} delivered wrong data, first {copies['first_wrong'][0]}"
     step = f'a test without NCCL, at "{rank.step}",' if rank.step else "a test without NCCL"
     if rank.state == "running":
         yield f"{step} hung"
@@ -43,14 +37,13 @@ def _trouble(rank: RankEvidence) -> Iterator[str]:
 
 
 def _sound_copies(rank: RankEvidence) -> Iterator[str]:
-    copies = _copies(rank)
-    if rank.state != "done" or any(copy["wrong_share"] for copy in copies):
+    copies = rank.records.get("copies")
+    if rank.state != "done":
         return
     if not copies:
         yield "a process has only one GPU, so copies between GPUs were not tested"
-        return
-    direct = sum(copy["direct"] for copy in copies)
-    yield f"all {len(copies)} plain copies between GPUs, without NCCL, were correct ({direct} of them peer-to-peer)"
+    elif not copies["wrong"]:
+        yield f"all {copies['made']} {_COPIES} were correct ({copies['direct']} of them peer-to-peer)"
 
 
 def _bus(rank: RankEvidence) -> Iterator[str]:
@@ -71,7 +64,3 @@ def _bus(rank: RankEvidence) -> Iterator[str]:
     else:
         second = "ACS is unknown (reading it takes root)"
     yield f"{first}; {second}"
-
-
-def _copies(rank: RankEvidence) -> list[dict[str, Any]]:
-    return list(rank.records.get("copies", []))

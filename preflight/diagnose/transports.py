@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from preflight.diagnose import all_reduce
 from preflight.diagnose.evidence import Judgement, LayerEvidence
 from preflight.diagnose.rdma_ports import active, finding_on_nodes, is_turned_off, name_port
 from preflight.diagnose.used_gpus import usual
@@ -22,7 +23,8 @@ def used(evidence: LayerEvidence) -> list[str]:
 def judge(evidence: LayerEvidence) -> Judgement:
     if evidence.backend != "nccl":
         return Judgement()
-    return Judgement(warnings=[*_tcp_fallback(evidence), *_rising_errors(evidence)], notes=[_note(evidence)])
+    notes = [_note(evidence)] if len(evidence.ranks) > 1 else []  # one rank sends nothing
+    return Judgement(warnings=[*_tcp_fallback(evidence), *_rising_errors(evidence)], notes=notes)
 
 
 def _tcp_fallback(evidence: LayerEvidence) -> Iterator[Finding]:
@@ -61,16 +63,16 @@ def _rising_errors(evidence: LayerEvidence) -> Iterator[Finding]:
 def _note(evidence: LayerEvidence) -> str:
     """Information, never a verdict: what is normal depends on much that we cannot see."""
     transports = used(evidence)
-    if len(evidence.ranks) == 1:
-        return "With one rank NCCL sends nothing, so no transport was tested."
     if not transports:
         return "NCCL's log does not show which transports it used."
     environments = [evidence.environments.get(node, {}) for node in evidence.nodes]
     names = [_name(one, transports) for one in transports if one + _GPUDIRECT not in transports]
     chosen = next(filter(None, map(is_turned_off, environments)), None) if _SOCKETS in transports else None
     rates = [*_gpu_links(environments), *_network_links(evidence, transports)]
+    largest = all_reduce.peak(all_reduce.bandwidths(evidence))
     return (
-        f"NCCL used {', '.join(names)}"
+        (f"NCCL reached a bus bandwidth of {largest.busbw_gbps:.3g} GB/s over " if largest else "NCCL used ")
+        + ", ".join(names)
         + (f", with {chosen} set" if chosen else "")
         + (f". The hardware reports {'; '.join(rates)}." if rates else ".")
     )
@@ -108,7 +110,8 @@ def _links_of(environment: dict[str, Any], log: dict[str, Any]) -> tuple[tuple[f
     if log.get("network") == "Socket":
         interfaces = [one for one in environment.get("interfaces") or [] if one["name"] in log.get("interfaces", [])]
         return tuple((one["speed_mbps"] / 1000, one["name"]) for one in interfaces if one.get("speed_mbps"))
-    listed = {device for name in log.get("rdma_ports", []) for device in name.rpartition(":")[0].split("+")}
-    ports = [port for port in active(environment) if port.get("rate_gbps") and (port["device"] in listed or not listed)]
+    ports = [port for port in active(environment) if port.get("rate_gbps")]
+    if listed := log.get("rdma_ports"):  # a plugin lists none
+        ports = [port for port in ports if name_port(port) in listed]
     kinds = {"InfiniBand": "InfiniBand", "Ethernet": "RoCE"}
     return tuple(sorted((port["rate_gbps"], kinds.get(port["link_layer"], "RDMA")) for port in ports))

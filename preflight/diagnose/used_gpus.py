@@ -40,6 +40,15 @@ def used_gpus(evidence: LayerEvidence) -> list[UsedGpu]:
     return list(found.values())
 
 
+def inventories(evidence: LayerEvidence) -> dict[str, list[dict[str, Any]]]:
+    """Each node's GPUs. With a cgroup for each task its first rank sees only one, so the other ranks' are added."""
+    found = {node: list(evidence.environments.get(node, {}).get("gpus") or []) for node in evidence.nodes}
+    for gpu in used_gpus(evidence):
+        if gpu.facts.get("pci") and all(gpu.facts["pci"] != known.get("pci") for known in found[gpu.node]):
+            found[gpu.node].append(gpu.facts)
+    return found
+
+
 def finding_about(cause: str, troubles: dict[UsedGpu, str], of_several: str) -> Finding:
     """One finding for all the GPUs. `troubles` continues each one's name, and `of_several` continues "3 GPUs"."""
     lines = [f"{gpu} {trouble}" for gpu, trouble in troubles.items()]

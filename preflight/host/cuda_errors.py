@@ -38,7 +38,8 @@ def _software(said: str, known: Circumstances) -> tuple[str, str] | None:
     driver = known.driver
     if known.cuda is None:
         where = f"the node has {count(len(known.gpus), 'GPU')}" if known.gpus else known.expected
-        return "no_gpu", f"torch {known.torch} is a CPU-only build" + (f", but {where}" if where else "")
+        what = f"torch {known.torch} is a CPU-only build" + (f", but {where}" if where else "")
+        return "no_gpu", f"{what}; install a CUDA build, or test without GPUs with --backend gloo"
     if "stub library" in said:
         return "driver_mismatch", "the libcuda that was loaded is the toolkit's stub; take stubs/ off the library path"
     if "forward compatibility was attempted" in said:

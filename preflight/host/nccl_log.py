@@ -25,7 +25,7 @@ _STEPS = [
 _START_SINCE_2_23 = re.compile(r"\[Rank \d+\] |ncclCommInitRank(?:Config|Scalable)")
 
 _TRANSPORT = re.compile(r" via (?:(P2P|SHM)/|((?:COLL)?NET/[^/]{1,40})/\S*?(/GDRDMA|$))")
-_RDMA_PORT = re.compile(r"\[\d+\]([^\s:]+:\d+)/")
+_RDMA_PORT = re.compile(r"\[\d+\] ?([^\s:]+:\d+)")
 _SOCKET_INTERFACE = re.compile(r"\[\d+\]([^\s:]+):")
 _NO_RDMA = re.compile(r"NET/IB : No device found|Failed to open libibverbs")
 # What a stuck rank goes on writing.

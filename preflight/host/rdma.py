@@ -17,6 +17,7 @@ _ERROR_COUNTERS = (
     "local_link_integrity_errors",
     "excessive_buffer_overrun_errors",
 )
+_MOST_PORTS = 48  # with SR-IOV a host may show hundreds
 _CAP_IPC_LOCK = 14
 _PEER_MEMORY = {
     "sys/module/nvidia_peermem/version": "nvidia_peermem",
@@ -26,8 +27,8 @@ _PEER_MEMORY = {
 
 
 def ports(root: Path = ROOT) -> list[dict[str, Any]]:
-    """Every port. A value that cannot be read is None, and a counter that cannot be read is left out."""
-    return [
+    """A value that cannot be read is None, and a counter that cannot be read is left out."""
+    found = [
         {
             "device": device.name,
             "port": int(port.name),
@@ -45,6 +46,9 @@ def ports(root: Path = ROOT) -> list[dict[str, Any]]:
         for port in sysfs.children(device / "ports")
         if port.name.isdecimal()
     ]
+    if len(found) > _MOST_PORTS:
+        found.sort(key=lambda port: (not port["accessible"], port["state"] != "ACTIVE"))
+    return found[:_MOST_PORTS]
 
 
 def peer_memory_module(root: Path = ROOT) -> str | None:

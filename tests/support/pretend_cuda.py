@@ -49,8 +49,14 @@ def pretend_nccl():
     torch.mm = lambda a, b, **out: time.sleep(0.02) if a.dtype == torch.float16 else mm(a, b, **out)
 
 
+def variables(folder):
+    """For a command that is to pretend. It needs the stand-ins' variables too."""
+    (folder / "sitecustomize.py").write_text(f"import {__name__}\n{__name__}.in_every_process()\n")
+    return {"PYTHONPATH": os.pathsep.join([str(folder), str(Path(__file__).resolve().parents[2])])}
+
+
 def in_every_process():
-    """For a sitecustomize. It waits for the import, so that the supervisor stays free of torch."""
+    """It waits for the import of torch, so that the supervisor stays free of it."""
 
     class Finder:
         @staticmethod

@@ -1,8 +1,11 @@
 """Machines with GPUs, as the stand-in libnvidia-ml and libcuda present them. Every value here is handmade."""
 
+import shutil
 import subprocess
 import uuid
 from pathlib import Path
+
+import pytest
 
 GIB = 2**30
 NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST, RESET_REQUIRED, VERSION_MISMATCH, UNKNOWN = (
@@ -12,10 +15,18 @@ NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST, RESET_REQUIRED, VERSION_MISMATCH,
 
 def build(folder: Path) -> Path:
     """Compiles both libraries into `folder`, which is then fit for LD_LIBRARY_PATH."""
+    if not shutil.which("gcc"):
+        pytest.skip("needs gcc")
     for source, library in (("standin_nvml.c", "libnvidia-ml.so.1"), ("standin_cuda.c", "libcuda.so.1")):
         flags = ["-shared", "-fPIC", "-Wall", "-Werror", "-Wl,-Bsymbolic"]
         subprocess.run(["gcc", *flags, "-o", folder / library, Path(__file__).with_name(source)], check=True)
     return folder
+
+
+def variables(folder: Path, *arguments, **options) -> dict[str, str | None]:
+    """For a command that is to load the stand-ins. The arguments are those of `install`."""
+    shown = install(folder / "nvml", *arguments, **options)
+    return {"LD_LIBRARY_PATH": str(build(folder)), "CUDA_VISIBLE_DEVICES": None, **shown}
 
 
 def server(count=8, node=0):

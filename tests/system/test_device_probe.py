@@ -5,7 +5,6 @@ import getpass
 import json
 import os
 import runpy
-import shutil
 from types import SimpleNamespace
 
 import pynvml
@@ -24,8 +23,6 @@ from tests.support.standins import GIB, desktop, server
 
 @pytest.fixture(scope="module")
 def libraries(tmp_path_factory):
-    if not shutil.which("gcc"):
-        pytest.skip("needs gcc")
     return standins.build(tmp_path_factory.mktemp("standins"))
 
 

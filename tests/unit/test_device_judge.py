@@ -188,6 +188,12 @@ def test_a_node_with_fewer_gpus_than_its_peers(counts, node):
     assert warning.summary == f"{node} shows 7 GPUs (7 on its PCI bus), where its peers show 8"
 
 
+def test_a_rank_left_without_a_gpu_is_explained_by_the_count():
+    evidence = job((8, 7, 8))
+    evidence.ranks.append(RankEvidence(23, "n2", "raised", cause="invalid_device"))
+    assert causes(judge(evidence).warnings) == [("gpu_count_mismatch", ["n2"])]
+
+
 @pytest.mark.parametrize(("granted", "silent"), [(4, True), (8, False), (None, False)])
 def test_a_node_of_which_only_a_part_was_granted_is_not_short(granted, silent):
     evidence = job([8, 4])

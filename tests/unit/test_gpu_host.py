@@ -203,6 +203,14 @@ def test_a_garbled_adapter_does_not_end_the_scan(tmp_path):
     assert [(port["state"], port["rate_gbps"]) for port in rdma.ports(tmp_path)] == [(None, None), ("ACTIVE", 400)]
 
 
+def test_of_very_many_ports_the_active_ones_are_kept(tmp_path):
+    for number in range(100):
+        plant(tmp_path / f"sys/class/infiniband/mlx5_1{number}", {"ports/1/state": "1: DOWN"})
+    plant(tmp_path / "sys/class/infiniband/mlx5_2", ADAPTER)
+    found = rdma.ports(tmp_path)
+    assert (len(found), found[0]["device"]) == (48, "mlx5_2")
+
+
 def test_gpudirect_module_and_the_right_to_lock_memory(tmp_path):
     plant(tmp_path, {"sys/module/nvidia_peermem/version": "550", "proc/self/status": "CapEff:\t00000000a80465fb"})
     assert (rdma.peer_memory_module(tmp_path), rdma.may_lock_any_amount(tmp_path)) == ("nvidia_peermem", True)

@@ -120,6 +120,16 @@ def test_transports(log, line, transport):
     assert log.summary()["transports"] == [transport]
 
 
+@pytest.mark.parametrize(
+    "listed",
+    ["[0]={[0] mlx5_0:1/RoCE, [1] mlx5_0:2/RoCE}", "[0]mlx5_0:1:0:3/IB [1]mlx5_0:2:1/IB"],
+    ids=["merged, in 2.20", "with rails and planes, in 2.30"],
+)
+def test_other_ways_of_listing_rdma_ports(log, listed):
+    append(log, info(f"NET/IB : Using {listed} [RO]; OOB eth0:192.0.2.1<0>"))
+    assert log.summary()["rdma_ports"] == ["mlx5_0:1", "mlx5_0:2"]
+
+
 def test_growth_is_progress_and_silence_is_not(log):
     assert not log.advance()
     assert log.summary() == {}

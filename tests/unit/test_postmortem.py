@@ -6,8 +6,8 @@ from preflight.diagnose.postmortem import evidence_lines
 STEP = "copy from GPU a to GPU b"
 
 
-def node(name="n1", state="done", wrong=0.0, iommu="passthrough", acs=False, **more):
-    copies = [{"from": "a", "to": "b", "direct": True, "wrong_share": share} for share in (0.0, wrong)]
+def node(name="n1", state="done", wrong=0, iommu="passthrough", acs=False, **more):
+    copies = {"made": 2, "direct": 2, "wrong": wrong, "first_wrong": ["from a to b"] * wrong}
     records = {"copies": copies, "iommu": dict.fromkeys("ab", iommu), "acs": {"bridge": acs}}
     return RankEvidence(0, name, state, STEP, **{"records": records} | more)
 
@@ -17,7 +17,7 @@ def lines(*nodes):
 
 
 def test_like_nodes_share_lines_and_trouble_comes_first():
-    assert lines(node("n1"), node("n2"), node("n3", wrong=1.0)) == [
+    assert lines(node("n1"), node("n2"), node("n3", wrong=1)) == [
         "on n3, 1 of 2 plain copies between GPUs, without NCCL, delivered wrong data, first from a to b",
         "on n[1-2], all 2 plain copies between GPUs, without NCCL, were correct (2 of them peer-to-peer)",
         "on n[1-3], the IOMMU is in passthrough mode; ACS is off",

@@ -22,11 +22,15 @@ def run(log, counts=(2, 2), **environment):
 
 
 def test_a_healthy_job_gets_one_note_and_no_warning():
-    judgement = transports.judge(run(INFINIBAND, rdma=[port(0), port(1), port(2)]))
+    evidence = run(INFINIBAND, rdma=[port(0), port(1), port(2)])
+    timing = {"collective": "all_reduce", "scope": "job", "bytes": 10**9, "seconds": 0.02, "ranks": 4}
+    evidence.ranks[0].records["timings"] = [timing]
+    judgement = transports.judge(evidence)
     assert judgement.warnings == []
     assert judgement.notes == [
-        "NCCL used NET/IB with GPUDirect, P2P (GPU to GPU). The hardware reports 18 NVLinks per GPU (450 GB/s each "
-        "way); PCIe up to gen 5 x16; 2 x 400 Gb/s InfiniBand per node (100 GB/s each way)."
+        "NCCL reached a bus bandwidth of 75 GB/s over NET/IB with GPUDirect, P2P (GPU to GPU). "
+        "The hardware reports 18 NVLinks per GPU (450 GB/s each way); PCIe up to gen 5 x16; "
+        "2 x 400 Gb/s InfiniBand per node (100 GB/s each way)."
     ]
     assert transports.used(run(INFINIBAND)) == ["NET/IB/GDRDMA", "P2P"]
 
@@ -38,7 +42,6 @@ def test_a_healthy_job_gets_one_note_and_no_warning():
         ({"transports": ["NET/IB", "NET/IB/GDRDMA"]}, (1, 1), "used NET/IB with GPUDirect on some paths."),
         (SOCKETS, (1, 1), "1 x 25 Gb/s eth0 per node (3.12 GB/s each way)"),
         ({}, (2,), "does not show which transports"),
-        ({}, (1,), "no transport was tested"),
     ],
 )
 def test_the_note(log, counts, words):
