@@ -92,7 +92,7 @@ class Folder:
 
     def save(self, report: Report, node: str | None = None) -> str:
         name = f"report.{re.sub(r'[^A-Za-z0-9._-]', '_', node)}.json" if node else "report.json"
-        return self.write(name, json.dumps(files.to_json(report), indent=1) + "\n")
+        return self.write(name, files.render(report))
 
 
 def set_aside_old_results(out: Path | None, before: float) -> None:

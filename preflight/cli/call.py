@@ -1,0 +1,38 @@
+"""The command as a Python call. A subprocess keeps the caller's signals, event loop and CUDA state out of it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from preflight.launch.job import RANK_VARIABLES
+from preflight.report.model import EXIT_USAGE
+from preflight.runner.output import Folder, new_run
+
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
+    "from preflight.cli.main import main; sys.exit(main())"
+)
+
+
+def check_in_subprocess(options: dict[str, Any]) -> dict[str, Any]:
+    out = Path(options.get("out") or os.environ.get("PREFLIGHT_OUT") or Folder(None, new_run().id).path)
+    flags = [flag for name, value in {**options, "out": out}.items() for flag in _flags(name, value)]
+    environ = {name: value for name, value in os.environ.items() if name not in RANK_VARIABLES}
+    command = [sys.executable, "-c", _START, *flags, json.dumps(sys.path)]
+    ended = subprocess.run(command, env=environ, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+    if ended.returncode == EXIT_USAGE:
+        raise ValueError(ended.stderr.strip().removeprefix("preflight: "))
+    if f"saved {out.absolute() / 'report.json'}" not in ended.stdout:
+        raise RuntimeError(f"preflight saved no report:\n{ended.stdout}{ended.stderr}")
+    report: dict[str, Any] = json.loads((out / "report.json").read_bytes())
+    return report
+
+
+def _flags(name: str, value: Any) -> list[str]:
+    flag = "--" + name.rstrip("_").replace("_", "-")  # `try_`, since `try` is Python's
+    if value is None or isinstance(value, bool):
+        return [flag] if value else []
+    return [f"{flag}={each}" for each in (value if isinstance(value, list | tuple) else [value])]
