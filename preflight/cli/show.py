@@ -1,6 +1,7 @@
 """`preflight show`: a saved report, in any format."""
 
 import importlib
+import io
 import os
 import sys
 from pathlib import Path
@@ -49,6 +50,8 @@ def main(arguments: list[str]) -> int:
     if options.output:
         _write(text, options.output, source=files.locate(options.report))
     else:
+        if options.format != "text" and isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # a file for other programs, whatever the locale
         sys.stdout.write(text)
     if options.format == "good-nodes" and not text:
         sys.stderr.write("preflight: no node was tested in full and found good\n")

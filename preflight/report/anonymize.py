@@ -31,6 +31,7 @@ _DOMAIN = re.compile(r"(?:[a-z0-9-]+\.){1,9}(?:com|org|edu|gov|mil|io|ai|cloud|l
 _DEEP_DOMAIN = re.compile(r"(?!torch\.)(?:[a-z0-9-]+\.){2,9}(?:net|internal|cluster|de|uk|fr|ch|cn|jp|fi|nl|ca|eu)")
 _CLOUD_HOST = re.compile(r"ip(?:-[0-9]{1,3}){4}")
 _HOME = re.compile(r"/(?:home|Users)/([\w-]+(?:\.[\w-]+)*)")
+_OWNER = re.compile(r'(?:"user": "|pid [0-9]+, user )([\w.-]+)')  # of a process that holds a GPU or a port
 _ADDRESS = re.compile(
     r"(?P<v4>(?<![0-9])(?<![0-9]\.)[0-9]{1,3}(?:\.[0-9]{1,3}){3}(?!\.?[0-9]))"
     r"|(?<![0-9a-f])(?P<v6>[23f][0-9a-f]{3}(?::[0-9a-f]{1,4}|::(?:[0-9a-f]{1,4})?){1,7})(?![0-9a-z]|\.[0-9])"
@@ -114,6 +115,7 @@ class _Scrubber:
 
     def _learn_users(self, environments: list[dict[str, Any]], everything: str) -> None:
         users = [_text(environment, "user") for environment in environments] + _HOME.findall(everything)
+        users += _OWNER.findall(everything)
         for number, user in enumerate(dict.fromkeys(user for user in users if user and not user.isdigit()), 1):
             self._names.setdefault(user, f"user{number}")
         for environment in environments:
@@ -203,6 +205,7 @@ class _Addresses:
 def _hosts(report: Report) -> Iterator[str]:
     yield from node_names(report)
     yield report.run.reporter
+    yield from (_text(node.environment, "kubernetes_node") for node in report.nodes)
     for finding in report.findings + report.warnings + report.ignored:
         yield from itertools.chain(finding.nodes, finding.exclude, *finding.links, (gpu.node for gpu in finding.gpus))
     yield from (name for row in report.bandwidth for name in row.nodes)

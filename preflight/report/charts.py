@@ -78,9 +78,12 @@ def _shaded_cells(grid: dict[int, dict[int, float]], usual: float, cell: float) 
             move = f"m{columns[0] - ends[shade]} 0" if shade in ends else f"M{columns[0]} {row}.5"
             strokes[shade].append(f"{move}h{len(columns)}")
             ends[shade] = columns[-1] + 1
+    sparse = sum(map(len, grid.values())) * 8 < len(grid) ** 2
     for shade, path in sorted(strokes.items()):
-        # On a large map a slow pair is drawn larger than its cell, or nobody would see it.
-        look = f'stroke-width="{2.4 / cell:.2f}" stroke-linecap="square"' if cell < 2.4 and shade >= 2 else ""
+        # On a large map a slow pair, or a sampled one, is drawn larger than its cell, or nobody would see it.
+        look = (
+            f'stroke-width="{2.4 / cell:.2f}" stroke-linecap="square"' if cell < 2.4 and (shade >= 2 or sparse) else ""
+        )
         look += f' class="{"crisp" if cell >= 1 else ""}" transform="scale({cell:.5f})"'
         yield f'<path d="{"".join(path)}" stroke="{SHADES[shade][1]}" {look}/>'
 

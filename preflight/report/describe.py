@@ -1,5 +1,6 @@
 """Findings and trials in words, for the formats that lay them out in their own way."""
 
+import re
 import shlex
 from collections.abc import Mapping
 
@@ -65,6 +66,10 @@ def name_settings(env: Mapping[str, str | None]) -> str:
     return ", ".join(
         f"unset {name}" if value is None else f"{name}={shlex.quote(value)}" for name, value in env.items()
     )
+
+
+def name_time(started: str) -> str:
+    return re.sub(r"T([0-9:]{8})(\.[0-9]+)?(Z|\+00:00)$", r" \1 UTC", started)
 
 
 def name_shape(shape: Shape) -> str:

@@ -11,8 +11,9 @@ from preflight.words import count, name_nodes, printable, size
 
 NOT_RECORDED = "(not recorded)"
 
-# How many times faster one run must be. gloo's speed follows whatever else the CPUs are doing.
-_BANDWIDTH_RATIO = {"nccl": 1.25, "gloo": 2.0}
+# How many times faster one run must be to be listed, and to matter.
+_NCCL_RATIOS = (1.1, 1.25)
+_GLOO_RATIOS = (2.0, 5.0)  # gloo follows whatever else the CPUs do: like runs on a busy machine differ fourfold
 _VERSIONS = ("torch", "NCCL", "CUDA", "Driver", "Python", "Kernel")
 _SELDOM_MATTERS = ("CPU", "CPUs", "Memory", "Executable", "Interface")
 
@@ -120,14 +121,17 @@ def _bandwidth(a: Report, b: Report) -> Iterator[Difference]:
     """The median group's speed, at the largest message that both runs sent."""
     in_a, in_b = _medians(a), _medians(b)
     largest = {(scope, collective): size for scope, collective, size in sorted(in_a.keys() & in_b.keys())}
-    ratio = max(_BANDWIDTH_RATIO.get(report.backend, 2.0) for report in (a, b))
+    listed, matters = _NCCL_RATIOS if a.backend == b.backend == "nccl" else _GLOO_RATIOS
     for (scope, collective), message in largest.items():
         left, right = in_a[scope, collective, message], in_b[scope, collective, message]
-        if max(left, right) >= ratio * min(left, right) and left != right:
+        slower, faster = sorted((left, right))
+        if faster > listed * slower:
             where = "" if scope == "job" else ", " + scope.replace("_", " ")
             change = f" ({right / left - 1:+.0%})" if left else ""
             name = f"{collective} at {size(message)}{where}"
-            yield Difference("bandwidth", name, f"{gbps(left)} GB/s", f"{gbps(right)} GB/s{change}")
+            yield Difference(
+                "bandwidth", name, f"{gbps(left)} GB/s", f"{gbps(right)} GB/s{change}", faster >= matters * slower
+            )
 
 
 def _medians(report: Report) -> dict[tuple[str, str, int], float]:

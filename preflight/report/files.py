@@ -100,7 +100,7 @@ def _parse(content: bytes) -> Any:
 
 def from_json(data: Any) -> Report:
     version = data.get("schema") if isinstance(data, dict) else None
-    if type(version) is not int or version < 1:
+    if not isinstance(version, int | float) or isinstance(version, bool) or not version >= 1:
         raise ValueError('is not a preflight report: it has no "schema" number')
     if version > SCHEMA_VERSION:
         raise ValueError(f"has schema {version}, and this preflight reads up to {SCHEMA_VERSION}: upgrade preflight")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from preflight.report import facts, reproduce, speeds
-from preflight.report.describe import TRIAL_COLUMNS, gbps, name_gpu, particulars, trial_row
+from preflight.report.describe import TRIAL_COLUMNS, gbps, name_gpu, name_time, particulars, trial_row
 from preflight.report.model import Finding, Report
 from preflight.report.standing import bad_nodes, extent, good_nodes, headline
 from preflight.words import duration, name_nodes, printable, shorten, size
@@ -43,7 +43,12 @@ def render(report: Report) -> str:
 
 def _run(report: Report) -> Iterator[str]:
     run = report.run
-    parts = [extent(report), run.launcher and f"launcher: {run.launcher}", f"exit code {report.exit_code}", run.started]
+    parts = [
+        extent(report),
+        run.launcher and f"launcher: {run.launcher}",
+        f"exit code {report.exit_code}",
+        name_time(run.started),
+    ]
     yield _text("; ".join(filter(None, [*parts, run.version and f"preflight {run.version}"])))
     if acceptance := report.acceptance:
         good, bad = (name_nodes(nodes) or "none" for nodes in (good_nodes(report), bad_nodes(report)))

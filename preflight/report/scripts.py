@@ -74,7 +74,7 @@ mine = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
 first = mine.clone()
 dist.broadcast(first, src=0)
 assert torch.allclose(mine, first), "the weights differ from rank 0's"
-del model  # a DDP module that outlives its gloo group can hang at exit
+del model  # a DDP module that outlives its process group can hang at exit
 """,
     "fsdp2": """\
 from torch.distributed.device_mesh import init_device_mesh

@@ -90,6 +90,8 @@ def headline(report: Report) -> str:
         return tally + (f", with {count(len(report.findings), 'failure')}." if failure else ".")
     if failure:
         where = f" on {name_nodes(culprits(failure))}" if culprits(failure) else ""
+        if not where and len(failure.links) == 1:
+            where = " between " + " and ".join(failure.links[0])
         return f"{f'The {failure.layer} layer' if failure.layer else 'The run'} failed{where}: {failure.cause}."
     if report.status == "fail":
         return "The run failed."

@@ -1,0 +1,71 @@
+"""Which script and launch line a failure gets. tests/system/test_reproduce.py runs them."""
+
+import ast
+import shlex
+
+import pytest
+
+from preflight.report import reproduce
+from preflight.report.model import Shape
+from tests.support import reports
+
+
+def launch(report):
+    return shlex.split(reproduce.launch_line(report, report.failure).replace("\\\n", ""), comments=True)
+
+
+@pytest.mark.parametrize("layer", reports.LAYERS)
+def test_the_script_for_gpus_is_short_and_needs_only_torch(layer):
+    report = reports.failing(layer=layer)
+    script = reproduce.script(report, report.failure)
+    tree = list(ast.walk(ast.parse(script)))
+    modules = [alias.name for part in tree if isinstance(part, ast.Import) for alias in part.names]
+    modules += [part.module for part in tree if isinstance(part, ast.ImportFrom)]
+    assert {module.partition(".")[0] for module in modules} == {"datetime", "faulthandler", "os", "torch"}
+    assert "gloo" not in script
+    assert len(script.splitlines()) <= 40
+
+
+def test_there_is_no_script_for_a_users_probe_or_our_own_fault():
+    report = reports.failing()
+    report.failure.layer = "my_probe"
+    assert reproduce.script(report, report.failure) is None
+    report.failure.layer, report.failure.cause = "ddp", "internal_error"
+    assert reproduce.script(report, report.failure) is None
+
+
+def test_the_launch_line_is_the_smallest_job_that_failed():
+    report = reports.failing()
+    assert reproduce.launch_line(report, report.failure) == (
+        "# on gpu004\nNCCL_IB_HCA=mlx5 torchrun --standalone --nproc-per-node 2 repro.py"
+    )
+
+
+def test_without_experiments_it_is_the_whole_job():
+    report = reports.failing()
+    report.failure.smallest_failing = None
+    assert " ".join(launch(report)) == (
+        "NCCL_IB_HCA=mlx5 srun --nodes 4 --nodelist gpu[001-004] --ntasks-per-node 1 --gpus-per-node 2 "
+        "torchrun --nnodes 4 --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint gpu001:29511 repro.py"
+    )
+    report.run.launcher = "torchrun"
+    assert "srun" not in launch(report)
+
+
+@pytest.mark.parametrize(("rank", "processes"), [("6", "1"), ("7", "2")])
+def test_the_culprits_gpu_is_among_those_started(rank, processes):
+    report = reports.failing()
+    report.failure.smallest_failing = report.trials[1].shape = Shape(1, 1)
+    report.trials[1].ranks = rank
+    assert launch(report)[-2] == processes
+
+
+def test_settings_stay_text_and_secrets_stay_out():
+    report = reports.failing()
+    report.nodes[3].environment["settings"] = {
+        "NCCL_A": "x'; touch y $(z)",
+        "NCCL_B; touch y": "1",
+        "NCCL_TOKEN": "***",
+        "CUDA_VISIBLE_DEVICES": "4,5",
+    }
+    assert launch(report)[:2] == ["NCCL_A=x'; touch y $(z)", "torchrun"]
