@@ -1,6 +1,6 @@
 """Checks on CUDA builds of torch, with no GPU. Each build is gigabytes, so they run only when this folder is named:
 
-TORCH_PYTHONS="/venvs/a/bin/python /venvs/b/bin/python" pytest tests/builds
+BUILD_PYTHONS="/venvs/a/bin/python /venvs/b/bin/python" pytest tests/builds
 """
 
 import os
@@ -17,7 +17,7 @@ def pytest_ignore_collect(config):
 
 
 def pytest_generate_tests(metafunc):
-    pythons = [Path(python).absolute() for python in os.environ.get("TORCH_PYTHONS", "").split()]
+    pythons = [Path(python).absolute() for python in os.environ.get("BUILD_PYTHONS", "").split()]
     if not pythons:
-        pytest.fail("set TORCH_PYTHONS to interpreters that have a CUDA build of torch", pytrace=False)
+        pytest.fail("set BUILD_PYTHONS to interpreters that have a CUDA build of torch", pytrace=False)
     metafunc.parametrize("python", pythons, ids=lambda python: python.parent.parent.name)

@@ -8,11 +8,16 @@ import importlib.machinery
 import itertools
 import os
 import sys
+import sysconfig
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
 NCCL_LOG = Path(__file__).parent.parent / "fixtures/nccl/handmade-2.21.5-two-gpus.log"
+
+
+def real_nccl():
+    return os.path.join(sysconfig.get_path("purelib"), "nvidia/nccl/lib/libnccl.so.2")
 
 
 def pretend_gpus(cuda, patch=setattr):
@@ -68,7 +73,7 @@ def in_every_process():
 
             def execute_then_pretend(module):
                 execute(module)
-                ctypes.CDLL(str(next(Path(module.torch.__file__).parent.parent.glob("nvidia/nccl/lib/libnccl.so.2"))))
+                ctypes.CDLL(real_nccl())  # for the network layer to ask
                 pretend_gpus(importlib.import_module("preflight.host.cuda"))
                 pretend_nccl()
 

@@ -1,8 +1,11 @@
 """The whole command on a machine whose GPUs are stand-ins."""
 
+import sys
+
 import pytest
 import torch
 
+from preflight.host.nccl_log import NcclLog, capture_settings
 from tests.support import pretend_cuda, runs, standins
 from tests.support.standins import server
 
@@ -43,3 +46,42 @@ def test_a_crash_in_a_collective_is_followed_by_copies_between_the_gpus(check, t
     _, report = check(server(2), *probe, "--diagnose", 10)
     assert (report["failure"]["cause"], report["failure"]["ranks"]) == ("native_crash", [1])
     assert any("all 2 plain copies between GPUs" in line for line in report["failure"]["evidence"])
+
+
+WRITES_TO_THE_LOG = """
+import os, time
+
+def probe(ctx):
+    for number in range({lines}):
+        with open(os.environ["NCCL_DEBUG_FILE"], "a") as log:
+            print(f"host:1:1 [0] NCCL INFO {text}", file=log)
+        time.sleep(0.2)
+"""
+
+
+def test_a_growing_nccl_log_is_progress_but_retries_are_not(check, tmp_path):
+    texts = {"slow": (35, "Channel {number}/0 : 0[0] -> 1[1] via P2P/CUMEM"), "stuck": (600, "retrying ({number}/34)")}
+    probes = []
+    for name, (lines, text) in texts.items():
+        (tmp_path / f"{name}.py").write_text(WRITES_TO_THE_LOG.format(lines=lines, text=text))
+        probes += ["--probe", tmp_path / f"{name}.py"]
+    _, report = check(server(1), *probes, "--only", "slow,stuck", "--skip", "device", "--timeout", 5, "--diagnose", 0)
+    assert (runs.statuses(report)["slow"], runs.statuses(report)["stuck"]) == ("pass", "fail")
+
+
+def test_the_real_nccl_writes_its_log_where_we_ask_and_we_can_read_it(tmp_path):
+    script = """
+import ctypes, sys
+class Id(ctypes.Structure):
+    _fields_ = [("bytes", ctypes.c_byte * 128)]
+nccl, unique = ctypes.CDLL(sys.argv[1]), Id()
+nccl.ncclGetUniqueId(ctypes.byref(unique))
+nccl.ncclCommInitRank(ctypes.byref(ctypes.c_void_p()), 1, unique, 0)
+"""
+    log = NcclLog(tmp_path / "100%p.log")
+    env = capture_settings(log.path, {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "TUNING"})
+    result = runs.run([sys.executable, "-c", script, pretend_cuda.real_nccl()], env | {"NCCL_SOCKET_IFNAME": "=lo"})
+    assert log.advance()
+    assert "NCCL INFO" not in result.output
+    assert log.summary()["step"] == "setup"
+    assert "Cuda failure" in log.summary()["warning"]  # no GPU is visible
