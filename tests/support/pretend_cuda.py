@@ -61,23 +61,20 @@ def variables(folder):
 
 
 def in_every_process():
-    """It waits for the import of torch, so that the supervisor stays free of it."""
+    """It waits for the imports, so that the supervisor stays free of torch."""
+    after_import = {
+        "torch": lambda _: ctypes.CDLL(real_nccl()),  # for the network layer to ask
+        "preflight.host.cuda": lambda cuda: (pretend_gpus(cuda), pretend_nccl()),
+    }
 
     class Finder:
         @staticmethod
         def find_spec(name, path, target=None):
-            if name != "preflight.runner.context":
+            if name not in after_import:
                 return None
             spec = importlib.machinery.PathFinder.find_spec(name, path)
             execute = spec.loader.exec_module
-
-            def execute_then_pretend(module):
-                execute(module)
-                ctypes.CDLL(real_nccl())  # for the network layer to ask
-                pretend_gpus(importlib.import_module("preflight.host.cuda"))
-                pretend_nccl()
-
-            spec.loader.exec_module = execute_then_pretend
+            spec.loader.exec_module = lambda module: (execute(module), after_import[name](module))
             return spec
 
     sys.meta_path.insert(0, Finder)
