@@ -10,6 +10,7 @@ from preflight.words import count, duration, name_nodes, name_ranks, shorten
 
 TRIAL_COLUMNS = ["Purpose", "Nodes", "Ranks", "Settings", "Result", "Time"]
 _MOST_LINKS = 12
+_MOST_ROUTINE_TRIALS = 10
 
 
 def particulars(finding: Finding) -> list[tuple[str, str]]:
@@ -50,7 +51,20 @@ def finding_text(finding: Finding) -> list[str]:
     ]
 
 
-def trial_row(trial: TrialRecord) -> list[str]:
+def trial_rows(trials: list[TrialRecord]) -> list[list[str]]:
+    """Acceptance times hundreds of pairs. Those that passed are in the heat map, and here would bury the rest."""
+    routine = [trial for trial in trials if _is_routine(trial)]
+    if len(routine) <= _MOST_ROUTINE_TRIALS:
+        return list(map(_trial_row, trials))
+    rows = [_trial_row(trial) for trial in trials if not _is_routine(trial)]
+    return [*rows, ["pairing", f"{len(routine)} other groups", "", "as given", "pass", ""]]
+
+
+def _is_routine(trial: TrialRecord) -> bool:
+    return (trial.purpose, trial.result, trial.env) == ("pairing", "pass", {})
+
+
+def _trial_row(trial: TrialRecord) -> list[str]:
     result = trial.result + (f" in {trial.failed_layer}" if trial.failed_layer else "")
     result += f" ({trial.cause})" if trial.cause else ""
     nodes, ranks = shorten(trial.nodes, 70), shorten(trial.ranks, 70)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from preflight.report import facts, reproduce, speeds
-from preflight.report.describe import TRIAL_COLUMNS, gbps, name_gpu, name_time, particulars, trial_row
+from preflight.report.describe import TRIAL_COLUMNS, gbps, name_gpu, name_time, particulars, trial_rows
 from preflight.report.model import Finding, Report
 from preflight.report.standing import bad_nodes, extent, good_nodes, headline
 from preflight.words import duration, name_nodes, printable, shorten, size
@@ -33,7 +33,7 @@ def render(report: Report) -> str:
         blocks += _reproduction(report, report.failure)
     blocks += _layers(report)
     blocks += _environment(report)
-    blocks += _table("### Trials", TRIAL_COLUMNS, map(trial_row, report.trials))
+    blocks += _table("### Trials", TRIAL_COLUMNS, trial_rows(report.trials))
     blocks += _bandwidth(report)
     if report.acceptance:
         rows = ([r.key, r.expected, r.found, "yes" if r.met else "NO"] for r in report.acceptance.requirements)

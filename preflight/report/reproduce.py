@@ -12,6 +12,7 @@ from preflight.words import name_nodes, printable, shorten
 FILE_NAME = "repro.py"
 
 _PORT = 29511  # not torchrun's default, which a training job may hold
+_TIMED_LAYERS = ("all_reduce", "speed", "collectives", "soak")  # their steps name the collective
 _COLLECTIVES = ("all_gather", "reduce_scatter", "all_to_all", "send_recv")
 
 
@@ -58,15 +59,10 @@ def launch_line(report: Report, finding: Finding) -> str:
 def _work(finding: Finding) -> str | None:
     if finding.cause == "internal_error":
         return None
-    if finding.layer in scripts.WITHOUT_GROUP or (
-        finding.layer in scripts.WITH_GROUP and finding.layer != "all_reduce"
-    ):
-        return finding.layer
-    # Acceptance runs other collectives too, and names them in its steps.
-    step = re.sub(r"[-/ ]", "_", finding.step or "")
-    if finding.layer == "all_reduce":
-        return next((name for name in _COLLECTIVES if name in step), "all_reduce")
-    return None
+    if finding.layer in _TIMED_LAYERS:
+        return next((name for name in _COLLECTIVES if name in (finding.step or "")), "all_reduce")
+    built_in = {*scripts.WITHOUT_GROUP, *scripts.WITH_GROUP}.difference(_COLLECTIVES)
+    return finding.layer if finding.layer in built_in else None
 
 
 def _smallest_job(report: Report, finding: Finding) -> tuple[list[str], int]:

@@ -1,7 +1,7 @@
 """The pieces of the scripts in bug reports: each layer's work, with nothing but torch."""
 
 HEAD = """\
-import datetime, faulthandler, os
+import datetime, faulthandler, os, time
 import torch
 import torch.distributed as dist
 
@@ -106,6 +106,12 @@ for count in COUNTS:
     data = torch.full((count,), rank % 8 + 1.0, device=device)
     dist.all_reduce(data)
     assert (data == sum(other % 8 + 1 for other in range(world))).all(), "wrong result"
+    start = time.perf_counter()
+    dist.all_reduce(data)
+    data[0].item()  # waits for a GPU
+    busbw = 4 * count * 2 * (world - 1) / world / (time.perf_counter() - start) / 1e9
+    if rank == 0:
+        print(f"{4 * count} bytes: bus bandwidth {busbw:.3g} GB/s")
 """,
     "all_gather": """\
 for count in COUNTS:

@@ -87,6 +87,7 @@ def test_every_script_passes_on_a_healthy_machine_and_fails_on_a_wrong_result(tm
     assert done.returncode == 0, done.stderr
     codes = json.loads(done.stdout.splitlines()[-1])
     assert {name: codes[name] for name in failures} == {name: [0] * 4 for name in failures}, done.stderr
+    assert "16777216 bytes: bus bandwidth" in done.stdout
     assert [codes[f"spoiled {name}"][1] for name in spoiled] == [1] * len(spoiled)
     assert len(re.findall("AssertionError: (wrong result|the weights differ)", done.stderr)) == len(spoiled)
 

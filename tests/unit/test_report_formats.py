@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
@@ -179,6 +180,15 @@ def test_markdown_of_a_large_failure_fits_in_a_github_issue():
     report.findings *= 300
     report.trials *= 300
     assert len(markdown.render(report)) < 65_536
+
+
+def test_routine_pairings_do_not_bury_the_trials_that_matter():
+    report = reports.failing()
+    report.trials[:0] = [replace(report.trials[2], purpose="pairing", env={})] * 500
+    for page in (markdown.render(report), html.render(report)):
+        assert page.count("pairing") == 1
+        assert "500 other groups" in page
+        assert "shrink" in page
 
 
 class Page(HTMLParser):

@@ -21,7 +21,7 @@ def test_the_script_for_gpus_is_short_and_needs_only_torch(layer):
     tree = list(ast.walk(ast.parse(script)))
     modules = [alias.name for part in tree if isinstance(part, ast.Import) for alias in part.names]
     modules += [part.module for part in tree if isinstance(part, ast.ImportFrom)]
-    assert {module.partition(".")[0] for module in modules} == {"datetime", "faulthandler", "os", "torch"}
+    assert {module.partition(".")[0] for module in modules} == {"datetime", "faulthandler", "os", "time", "torch"}
     assert "gloo" not in script
     assert len(script.splitlines()) <= 40
 
