@@ -42,11 +42,33 @@ def _harmless(says: str, forms: dict[str, str]) -> Signature:
 FAULT, GENERAL, SYMPTOM, VAGUE, HINT = Kind.FAULT, Kind.GENERAL, Kind.SYMPTOM, Kind.VAGUE, Kind.HINT
 
 _LOOPBACK = r"\[?(?:::ffff:)?(?:127\.\d+\.\d+\.\d+|::1\b|localhost)"
-_BRIDGE = r"\[?(?:172\.17\.0\.1\b|192\.168\.122\.1\b|169\.254\.|fe80:)"  # docker0, virbr0, link-local
+_BRIDGE = (
+    r"\[?(?:172\.(?:1[7-9]|2\d)\.0\.1\b|192\.168\.122\.1\b|169\.254\.|fe80:)"  # Docker's bridges, virbr0, link-local
+)
 _NO_CUDA = ("no_gpu", "cuda_error", "unknown", "invalid_device")
 _NO_PATH = ("blocked_ports", "wrong_interface", "unknown")
 
 # fmt: off
+# The store's errors quote its earlier warnings, so they come first.
+_MEETING = (
+    Signature(FAULT, "port_in_use", "Another process holds the master's port", {
+        r"has failed to listen on any local network address.*(?:already in use|EADDRINUSE|errno: 10048)": "DistNetworkError: The server socket has failed to listen on any local network address. port: 29500, useIpv6: false, code: -98, name: EADDRINUSE",
+        r"Error: Address already in use": "RuntimeError: Address already in use",
+        r"Errno 98\] ": "OSError: [Errno 98] Address already in use",
+        r"Ping failed, invalid value returned from server": "DistNetworkError: Ping failed, invalid value returned from server. Expected: 41, Got: 1347703880",
+        r"name: EADDRINUSE": "DistNetworkError: The server socket has failed to bind. port: 29500, useIpv6: 0, code: -98, name: EADDRINUSE, message: address already in use",
+    }, "rendezvous"),
+    Signature(FAULT, "master_unresolvable", "The master's name does not resolve", {
+        r"has failed to connect to any network address.*gai error: -[23] ": "RuntimeError: The client socket has failed to connect to any network address of (head, 29500). The IPv6 network addresses of (head, 29500) cannot be retrieved (gai error: -2 - Name or service not known).",
+        r"host not found: ": "ValueError: host not found: Name or service not known",
+    }, "rendezvous"),
+    Signature(GENERAL, "master_unreachable", "Nothing answered at the master's address and port", {
+        r"The client socket has timed out after": "DistNetworkError: The client socket has timed out after 60000ms while trying to connect to (head, 29500).",
+        r"has failed to connect to any network address": "RuntimeError: The client socket has failed to connect to any network address of (head, 29500).",
+        r"connect\(\) timed out": "RuntimeError: connect() timed out. Original timeout was 1800000 ms.",
+    }, "rendezvous"),
+)
+
 _HARMLESS = (
     _harmless("NCCL's plugins are optional, and it uses its built-in code", {
         r"NET/Plugin ?: .*(?:No plugin found|Could not find|Failed to (?:find|load)|dlerror|load returned|not supported)": "NCCL INFO NET/Plugin : No plugin found (libnccl-net.so), using internal implementation",
@@ -120,7 +142,8 @@ _HINTS = (
     }, "network", explains=_NO_PATH),
     Signature(HINT, "wrong_interface", "NCCL chose an interface that other nodes cannot usually reach", {
         r"Bootstrap ?: Using (?:\[0\])?(?:docker\d|br-\w|virbr\d|veth|cni\d|flannel|lxc|lxd|tailscale|usb\d|idrac)": "NCCL INFO Bootstrap : Using br-1a2b3c:172.18.0.1<0>",
-    }, "network", explains=("blocked_ports",)),
+        r"NET/Socket : Using .*\](?:docker\d|br-\w|virbr\d|veth|cni\d|flannel)": "NCCL INFO NET/Socket : Using [0]eth0:10.0.0.1<0> [1]veth3a:fe80::1%veth3a<0>",
+    }, "network", explains=("blocked_ports", "collective_timeout", "unknown")),
     Signature(HINT, "blocked_ports", "NCCL keeps failing to connect to a peer's port", {
         r"connect (?:to \S+ )?returned .*, retrying": "NCCL INFO socketPollConnect: connect returned No route to host, retrying (3/34) after sleep for 300 msec",
         r"failed to connect, willRetry=1": "ERROR failed to connect, willRetry=1, retry=1, retryLimit=3, rank=1, size=2",
@@ -165,6 +188,15 @@ _HINTS = (
     Signature(HINT, "shm_too_small", "A system call failed in NCCL's shared-memory transport", {
         r"NCCL INFO transport/shm\.cc:\d+ -> 2": "NCCL INFO transport/shm.cc:551 -> 2",
     }, explains=("unknown",)),
+    Signature(HINT, "peer_died", "The store, which lives on the master, went away", {
+        r"has failed to (?:send a keep-alive heartbeat|shutdown the rendezvous)": "The node 'gpu02_41_0' has failed to send a keep-alive heartbeat to the rendezvous '7' due to an error of type RendezvousConnectionError.",
+        r"Failed to check the .should dump. flag": '[PG ID 0 PG GUID 0 Rank 3] Failed to check the "should dump" flag on TCPStore, (maybe TCPStore server has shut down too early)',
+        r"recvValue(?:WithTimeout)? failed on": "[c10d] recvValue failed on SocketImpl(fd=3, addr=[gpu02]:4123, remote=[gpu01]:29500): Connection reset by peer",
+        r"sendBytes failed on": "[c10d] sendBytes failed on SocketImpl(fd=3, addr=[gpu02]:4123, remote=[gpu01]:29500): Broken pipe",
+    }, explains=("unknown", "master_unreachable")),
+    Signature(HINT, "link_down", "A network interface lost its link", {
+        r"Link (?:is )?[dD]own": "kernel: mlx5_core 0000:3b:00.0 eth0: Link down",
+    }, explains=("unknown", "collective_timeout", "peer_died", "blocked_ports", "ib_fault")),
     Signature(HINT, "missing_ranks", "Ranks are still waiting for others to join", {
         r"Waiting in store based barrier to initialize process group": "Waiting in store based barrier to initialize process group for rank: 0, key: store_based_barrier_key:1 (world_size=4, worker_count=2, timeout=0:30:00)",
     }, "process_group", explains=("unknown",)),
@@ -290,7 +322,8 @@ _FAULTS = (
         r"have NCCL built in": "RuntimeError: Distributed package doesn't have NCCL built in",
         r"has no attribute ._cuda_setDevice": "AttributeError: module 'torch._C' has no attribute '_cuda_setDevice'",
         r"No supported gpu backend found": "MisconfigurationException: No supported gpu backend found!",
-        r"Error: no CUDA devices available": "ValueError: no CUDA devices available",
+        r"number of accelerators available: 0": "ValueError: device_id cuda:0 is out of range. Please use a device index less than the number of accelerators available: 0.",
+        r"on a CUDA device but torch\.cuda\.is_available": "RuntimeError: Attempting to deserialize object on a CUDA device but torch.cuda.is_available() is False.",
     }, "device"),
     Signature(FAULT, "duplicate_gpu", "Two ranks use the same GPU", {
         r"Duplicate GPU detected": "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000",
@@ -403,17 +436,6 @@ _FAULTS = (
         r"connect: Network is unreachable": "RuntimeError: Gloo connectFullMesh failed with [gloo/transport/tcp/pair.cc:201] connect: Network is unreachable",
         r"SO_ERROR: Network is unreachable": "timed out connecting: SO_ERROR: Network is unreachable, remote=[10.8.0.2]:1964$0",
     }, "network", "link_down"),
-    # The meeting
-    Signature(FAULT, "port_in_use", "Another process holds the master's port", {
-        r"has failed to listen on any local network address.*(?:already in use|EADDRINUSE|errno: 10048)": "DistNetworkError: The server socket has failed to listen on any local network address. port: 29500, useIpv6: false, code: -98, name: EADDRINUSE",
-        r"Error: Address already in use": "RuntimeError: Address already in use",
-        r"Errno 98\] ": "OSError: [Errno 98] Address already in use",
-        r"Ping failed, invalid value returned from server": "DistNetworkError: Ping failed, invalid value returned from server. Expected: 41, Got: 1347703880",
-        r"name: EADDRINUSE": "DistNetworkError: The server socket has failed to bind. port: 29500, useIpv6: 0, code: -98, name: EADDRINUSE, message: address already in use",
-    }, "rendezvous"),
-    Signature(FAULT, "master_unresolvable", "The master's name does not resolve", {
-        r"host not found: ": "ValueError: host not found: Name or service not known",
-    }, "rendezvous"),
 )
 
 _GENERAL = (
@@ -427,11 +449,6 @@ _GENERAL = (
     Signature(GENERAL, "external_signal", "Slurm cancelled the job without giving a reason, as scancel does", {
         r"CANCELLED AT \d": "slurmstepd: error: *** JOB 41 ON gpu01 CANCELLED AT 2025-03-01T10:00:00 ***",
     }),
-    Signature(GENERAL, "master_unreachable", "Nothing answered at the master's address and port", {
-        r"The client socket has timed out after": "DistNetworkError: The client socket has timed out after 60000ms while trying to connect to (head, 29500).",
-        r"has failed to connect to any network address": "RuntimeError: The client socket has failed to connect to any network address of (head, 29500).",
-        r"connect\(\) timed out": "RuntimeError: connect() timed out. Original timeout was 1800000 ms.",
-    }, "rendezvous"),
     Signature(GENERAL, "blocked_ports", "The ranks met, but could not open their own connections to each other", {
         r"onnect to \S+<\d+> (?:failed|returned)": "NCCL WARN socketStartConnect: Connect to 10.0.0.2<39471> failed : No route to host",
         r"socketStartConnect: ": "NCCL WARN socketStartConnect: exceeded retries (20000)",
@@ -463,6 +480,10 @@ _GENERAL = (
         r"], thread: \[[\d,]+\] Assertion": "Indexing.cu:1290: indexSelectLargeIndex: block: [4,0,0], thread: [32,0,0] Assertion `srcIndex < srcSelectDimSize` failed.",
         r"Memory access fault by GPU": "Memory access fault by GPU node-4 (Agent handle: 0x55d0) on address 0x7f20. Reason: Page not present",
     }),
+    Signature(GENERAL, "user_exception", "The job's script could not start", {
+        r"error: (?:unrecognized arguments|the following arguments are required|argument -)": "train.py: error: unrecognized arguments: --local-rank=0",
+        r"open file .*Errno 2\]": "/usr/bin/python: can't open file '/work/train.py': [Errno 2] No such file or directory",
+    }),
     Signature(GENERAL, "native_crash", "A process crashed in native code", {
         r"Fatal Python error: (?:Segmentation|Bus|Illegal|Floating)": "Fatal Python error: Segmentation fault",
         r"Segmentation fault": "run.sh: line 9: 4410 Segmentation fault      (core dumped) python train.py",
@@ -492,7 +513,8 @@ _SYMPTOMS = (
         r"Caught collective operation timeout": "RuntimeError: [Rank 1] Caught collective operation timeout: WorkNCCL(OpType=BROADCAST, Timeout(ms)=1800000)",
         r"Timeout at NCCL work": "[PG 0 Rank 6] Timeout at NCCL work: 24, last enqueued NCCL work: 24, last completed NCCL work: 23.",
         r"Timed out waiting \d+ms for (?:send|recv) operation": "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 1800000ms for recv operation to complete",
-        r"] (?:Read|Write) timeout \[": "RuntimeError: [gloo/transport/tcp/pair.cc:575] Read timeout [10.0.0.2]:24806",
+        r"Write timeout \[": "RuntimeError: [gloo/transport/tcp/pair.cc:378] Write timeout [10.0.0.2]:24806",
+        r"Read timeout \[": "RuntimeError: [gloo/transport/tcp/pair.cc:575] Read timeout [10.0.0.2]:24806",
         r"timed out in monitoredBarrier": "RuntimeError: Rank 0 timed out in monitoredBarrier after 2000 ms.",
         r"successfully reached monitoredBarrier, but": "RuntimeError: Rank 1 successfully reached monitoredBarrier, but received errors while waiting for send/recv from rank 0.",
         r"failed to pass monitoredBarrier in": "RuntimeError: [Rank 0]: Ranks 1, 3 failed to pass monitoredBarrier in 2000 ms",
@@ -514,7 +536,7 @@ _SYMPTOMS = (
         r"writev \[\S+ (?:Broken pipe|Connection reset)": "RuntimeError: [gloo/transport/tcp/pair.cc:378] writev [10.0.0.2]:24806: Broken pipe",
         r"Socket (?:unexpectedly )?closed \[": "RuntimeError: [gloo/transport/tcp/pair.cc:598] Socket closed [10.0.0.2]:24806",
         r"Application timeout caused pair closure": "RuntimeError: Application timeout caused pair closure",
-        r"failed ?: (?:Connection reset by peer|Broken pipe)": "NCCL WARN socketProgressOpt: Call to recv from 10.0.0.2<4123> failed : Connection reset by peer",
+        r"Call to \w+ .*(?:Connection reset by peer|Broken pipe)": "NCCL WARN socketProgressOpt: Call to recv from 10.0.0.2<4123> failed : Connection reset by peer",
         r"remote process exit": "NCCL error: remote process exited or there was a network error, NCCL version 2.21.5",
         r"NCCL communicator was aborted": "RuntimeError: NCCL communicator was aborted on rank 2.",
         r"Monitored Barrier encountered error": "RuntimeError: ProcessGroupWrapper: Monitored Barrier encountered error running collective",
@@ -524,8 +546,6 @@ _SYMPTOMS = (
         r"Connection reset by peer(?<!\] Connection reset by peer)": "torch.distributed.DistNetworkError: Connection reset by peer",
         r"Broken pipe(?<!\] Broken pipe)": "torch.distributed.DistNetworkError: Broken pipe",
         r"ailed to recv, got 0 bytes": "DistNetworkError: Failed to recv, got 0 bytes. Connection was likely closed. Did the remote server shutdown or crash?",
-        r"has failed to (?:send a keep-alive heartbeat|shutdown the rendezvous)": "The node 'gpu02_41_0' has failed to send a keep-alive heartbeat to the rendezvous '7' due to an error of type RendezvousConnectionError.",
-        r"Failed to check the .should dump. flag": '[PG ID 0 PG GUID 0 Rank 3] Failed to check the "should dump" flag on TCPStore, (maybe TCPStore server has shut down too early)',
         r"RendezvousClosedError(?<=api\.RendezvousClosedError)": "torch.distributed.elastic.rendezvous.api.RendezvousClosedError",
     }),
 )
@@ -537,6 +557,9 @@ _VAGUE = (
     Signature(VAGUE, "duplicate_gpu", "NCCL refused how it was called, most often because two ranks share a GPU", {
         r"invalid usage(?:, NCCL| \(run with)": "RuntimeError: NCCL error in: ProcessGroupNCCL.cpp:911, invalid usage, NCCL version 2.7.8",
     }, rival="unknown"),
+    Signature(VAGUE, "version_mismatch", "A peer's NCCL did not answer as this one expects", {
+        r"socketFinalizeAccept: wrong type": "NCCL WARN socketFinalizeAccept: wrong type 3 != 4",
+    }, "process_group", "settings_mismatch"),
     Signature(VAGUE, "unknown", "NCCL failed without saying why", {
         r"NCCL [eE]rror(?: in|:| \d)": "DistBackendError: NCCL error in: NCCLUtils.hpp:275, unhandled system error, NCCL version 2.20.5",
         r"ncclSystemError": "ncclSystemError: System call (e.g. socket, malloc) or external library call failed or device error.",
@@ -558,4 +581,4 @@ _VAGUE = (
 )
 # fmt: on
 
-SIGNATURES = _HARMLESS + _HINTS + _FAULTS + _GENERAL + _SYMPTOMS + _VAGUE
+SIGNATURES = _MEETING + _HARMLESS + _HINTS + _FAULTS + _GENERAL + _SYMPTOMS + _VAGUE

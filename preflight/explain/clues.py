@@ -16,6 +16,11 @@ _GROUP = re.compile(r"\[(?:PG (?:ID \d+ PG GUID )?(\S+(?: \(\S+\))?) )?Rank (\d{
 _SEQUENCE = re.compile(r"SeqNum=(\d{1,18}),")
 _OPERATION = re.compile(r"OpType=(\w+),")
 _SIZES = re.compile(r"NumelIn=(\d{1,18}), NumelOut=(\d{1,18}),")
+_OPINION = re.compile(
+    r"[Rr]ank (\d{1,7}) (?:has (?:inconsistent )?(\d+) params"
+    r"|is running collective: CollectiveFingerPrint\((?:SequenceNumber=\d+,? ?)?"
+    r"(OpType=\w+(?:, TensorShape=[^]]{0,80}\])?)[,)])"
+)
 _MEMBER = re.compile(r" rank (\d{1,7}) n[rR]anks \d+ ")
 
 
@@ -34,7 +39,6 @@ def _nccl_line(facts: Facts, line: Line, _: re.Match[str]) -> None:
     if line.pid and len(facts.rank_of_process) < _MOST and (member := _MEMBER.search(line.text)):
         # A process's first communicator is the default group's, where its rank is the global one.
         facts.rank_of_process.setdefault((line.host, line.pid), int(member[1]))
-    facts.peer_to_peer |= " via P2P/" in line.text
     versions = [tuple(map(int, version.split(".")[:2])) for version in facts.settings.get(NCCL_VERSION, ())]
     step = init_step(line.text, (versions[0][0], versions[0][1]) if versions else None)
     before = facts.setups.get((line.host, line.pid, None))
@@ -98,6 +102,20 @@ def _stopped(facts: Facts, line: Line, match: re.Match[str]) -> None:
         facts.stopped.setdefault(int(match[1]), line)
 
 
+def _killed(facts: Facts, line: Line, match: re.Match[str]) -> None:
+    if len(facts.killed) < _MOST:
+        facts.killed.add(int(match[1]))
+
+
+def _opinions(facts: Facts, line: Line, _: re.Match[str]) -> None:
+    for rank, *opinion in _OPINION.findall(line.text) if len(facts.opinions) < _MOST else ():
+        facts.opinions.setdefault(int(rank), "".join(opinion))
+
+
+def _nccl_warning(facts: Facts, line: Line, _: re.Match[str]) -> None:
+    facts.nccl_warning = facts.nccl_warning or line
+
+
 _Note = Callable[[Facts, Line, re.Match[str]], None]
 CLUES: dict[str, _Note] = {
     r"NCCL version (\d{1,3}\.\d{1,3}\.\d{1,3})(?=\+|\s*$)": lambda f, line, m: _setting(f, line, NCCL_VERSION, m[1]),
@@ -113,6 +131,10 @@ CLUES: dict[str, _Note] = {
     r"store_based_barrier_key:1 \(world_size=(\d{1,7}),": _world_size,
     r"waiting for clients\. \d+/(\d{1,7}) clients": _world_size,
     r"Sending process (\d{1,9}) closing signal": _stopped,
+    r"Unable to shutdown process (\d{1,9}) via": _killed,
+    r"DDP expects same model": _opinions,
+    r"Detected mismatch between collectives": _opinions,
+    r"NCCL WARN (?!Failed to open lib|NET/OFI)": _nccl_warning,
     r"Killing subprocess (\d{1,9})": _stopped,
     r"torch/distributed/(?:run|launcher/api)\.py": lambda facts, line, match: facts.launchers.add("torchrun"),
     r"slurmstepd: ": lambda facts, line, match: facts.launchers.add("srun"),

@@ -8,6 +8,7 @@ from preflight.explain.clues import BOOTSTRAP_INTERFACE, NCCL_NETWORK, NCCL_VERS
 from preflight.explain.facts import Diagnosis, Event, Facts, Setup
 from preflight.explain.identity import same_process
 from preflight.explain.lines import Line
+from preflight.explain.tracebacks import USER_EXCEPTION
 from preflight.explain.triage import PATH_CAUSES, Tier, outlived, tier
 
 # The rank that reports one of these has only noticed it.
@@ -36,7 +37,9 @@ _LAYER_OF_FRAME = {
     r" in (?:backward|forward|_call_impl|training_step|_inner_training_loop|__next__)$": "training",
 }
 _PEER = re.compile(r"(?:peer|from|Read error|writev|closed|onnect to|remote=|connect) ?\[?([\w.:-]{2,80}?)(?:\]:|<)\d")
-_WAITING = {"master_unresolvable", "master_unreachable", "blocked_ports", "missing_ranks"}
+_ENDLESS = 20
+_MOST_COMPARISONS = 1_000_000
+_WAITING = {"peer_died", "master_unresolvable", "master_unreachable", "blocked_ports", "missing_ranks"}
 
 
 def of_failure(facts: Facts, roots: list[Event], failures: list[Event]) -> Diagnosis:
@@ -44,12 +47,14 @@ def of_failure(facts: Facts, roots: list[Event], failures: list[Event]) -> Diagn
     signature = root.signature
     alike = [event for event in roots if _is_alike(event, root)]
     diagnosis = Diagnosis(root.cause, signature.says, [event.line for event in alike], signature.layer, signature.rival)
-    if root.cause == "user_exception":
+    if root.signature is USER_EXCEPTION:
         diagnosis.says = f"The job's code raised {root.line.body[root.line.body.find(root.exception) :]}"
     if root.cause not in _NOBODYS:
         diagnosis.culprits = _culprits(alike, failures)
     if root.cause == "collective_timeout":
         timeouts.compare_ranks(facts, diagnosis)
+    elif root.cause in ("collective_mismatch", "model_mismatch"):
+        timeouts.find_odd_one(facts, diagnosis)
     elif root.cause == "missing_ranks":
         _count_arrivals(facts, diagnosis)
     elif root.cause == "peer_died":
@@ -62,11 +67,13 @@ def of_failure(facts: Facts, roots: list[Event], failures: list[Event]) -> Diagn
         if hang.cause != "unknown":
             return hang
         diagnosis.remarks.append("It had not finished setting up NCCL by then, so it may have hung there.")
-    _apply_hints(facts, diagnosis, root)
+    _apply_hints(facts, diagnosis)
     _compare_settings(facts, diagnosis)
     _place(facts, diagnosis, root, alike)
-    if diagnosis.cause == "unknown":
-        diagnosis.requests.append("Get the stderr of the rank that failed; its own error is not in these lines.")
+    if diagnosis.cause == "unknown" and facts.nccl_warning:
+        diagnosis.proof.insert(0, facts.nccl_warning)
+    if diagnosis.cause == "unknown" and tier(root) is Tier.BARE_EXIT:
+        diagnosis.requests.append("Get the stderr of the rank that failed: its own error is not in these lines.")
     return diagnosis
 
 
@@ -88,7 +95,7 @@ def of_silence(facts: Facts, stop: Event | None = None) -> Diagnosis | None:
     says = f"The log ends with no error while NCCL is still being set up ({_STEPS[last.step]})"
     diagnosis = Diagnosis("unknown", says, [last.line], "process_group")
     diagnosis.requests.append("If the job hung here, get every node's log. If the log is only cut short, get the rest.")
-    _apply_hints(facts, diagnosis, None)
+    _apply_hints(facts, diagnosis)
     _compare_settings(facts, diagnosis)
     return diagnosis
 
@@ -103,6 +110,8 @@ def _still_waiting(facts: Facts, event: Event, stop: Event | None) -> bool:
     log = facts.logs[event.line.file]
     if _went_on(facts, event.line) or log.nccl_line > event.line.number:
         return False
+    if event.cause == "peer_died" and (stop or log.finish_line or facts.counts[event.signature] < _ENDLESS):
+        return False  # a few of these come at any exit
     end = stop.line if stop and stop.line.file == event.line.file else log.last
     near = 60 if stop else 2  # a signal's traceback comes between
     return bool(end and 0 <= end.number - event.line.number <= near) and facts.counts[event.signature] > 1
@@ -124,18 +133,22 @@ def _culprits(alike: list[Event], failures: list[Event]) -> list[Line]:
     streams = {line.stream for line in lines}
     nearby = [event for event in failures if event.line.stream in streams or not event.line.label]
     nearby = [event for event in nearby if event.line.file in {file for file, _ in streams}]
-    others = [event for event in nearby if tier(event) <= Tier.LOST_PEER and event.cause != alike[0].cause]
+    others = {event for event in nearby if tier(event) <= Tier.LOST_PEER and event.cause != alike[0].cause}
     victims = [event.line for event in others if event.exit_code is None and tier(event) is not Tier.STOP]
-    notices = [
-        event.line
-        for event in nearby
-        if event.launcher
-        and event.line.rank is not None
-        and event.exit_code != -15
-        and event not in others
-        and all(same_process(event.line, victim) is False for victim in victims)
+    notices = [event.line for event in nearby if event.launcher and event.exit_code != -15 and event not in others]
+    if len(notices) * len(victims) > _MOST_COMPARISONS:
+        return lines
+    suspects = [
+        notice
+        for notice in notices
+        if notice.rank is not None and all(same_process(notice, victim) is False for victim in victims)
     ]
-    return notices if 0 < len(notices) <= len(lines) else lines
+    return suspects if 0 < len({notice.rank for notice in suspects}) <= _times_said(alike) else lines
+
+
+def _times_said(alike: list[Event]) -> int:
+    """How many processes reported the error, though each may take several lines for it."""
+    return sum(bool(event.exception) for event in alike) or len(alike)
 
 
 def _count_arrivals(facts: Facts, diagnosis: Diagnosis) -> None:
@@ -187,14 +200,14 @@ def _read_addresses(facts: Facts, diagnosis: Diagnosis, root: Event) -> None:
             diagnosis.revise("wrong_interface", says, [], "loopback_hostname")
 
 
-def _apply_hints(facts: Facts, diagnosis: Diagnosis, root: Event | None) -> None:
+def _apply_hints(facts: Facts, diagnosis: Diagnosis) -> None:
     hints = {
         event.signature: event
         for event in reversed(facts.events)
         if event.kind is Kind.HINT and not (outlived(facts, event) or _met_after(facts, event))
     }
-    if root and root.kind is Kind.VAGUE and root.cause == "native_crash" and not hints:
-        return
+    if len(facts.hosts) <= 1 and diagnosis.cause != "blocked_ports":  # on one machine, any interface will do
+        hints = {hint: event for hint, event in hints.items() if hint.cause != "wrong_interface"}
     if hint := hint_for(diagnosis.cause, hints):
         diagnosis.revise(hint.cause, hint.says, [hints[hint].line], hint.rival)
         diagnosis.layer, diagnosis.ranks = hint.layer, set()

@@ -55,6 +55,8 @@ NOTICES = {
 }
 # fmt: on
 
+NO_REASON = Signature(Kind.VAGUE, "unknown", "A process failed, and the log does not show its error", {})
+
 _SIGNAL_IN_WORDS = {
     "Segmentation fault": 11,
     "Bus error": 7,
@@ -94,4 +96,4 @@ def meaning(code: int) -> Signature:
         return Signature(Kind.VAGUE, "native_crash", "A process aborted (SIGABRT)", {})
     if code in (-1, -2, -3, -10, -12, -15):
         return Signature(Kind.VAGUE, "external_signal", f"A process was stopped by {name}", {})
-    return Signature(Kind.VAGUE, "unknown", "A process failed, and the log does not show its error", {})
+    return NO_REASON

@@ -80,8 +80,10 @@ class Facts:
     ranks: set[int] = field(default_factory=set)
     hosts: set[str] = field(default_factory=set)
     stopped: dict[int, Line] = field(default_factory=dict)  # pids that a launcher ended while cleaning up
+    killed: set[int] = field(default_factory=set)  # those of them that took a SIGKILL
     launchers: set[str] = field(default_factory=set)
-    peer_to_peer: bool = False
+    opinions: dict[int, str] = field(default_factory=dict)  # by rank, where torch found that ranks disagree
+    nccl_warning: Line | None = None  # the first
     notes: list[str] = field(default_factory=list)
 
 

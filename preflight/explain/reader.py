@@ -51,6 +51,8 @@ def read(arguments: list[str]) -> Facts:
         raise UsageError(complaint or "the log holds no text")
     if complaint:
         facts.notes.append(complaint)
+    if sieve.skimmed:
+        facts.notes.append("the logs are huge and hardly repeat, so parts were searched only for common signs of error")
     facts.all_waits_read = not sieve.thinned("Watchdog caught collective operation timeout")
     return facts
 
@@ -78,6 +80,7 @@ class _Reader:
         self._tracebacks = tracebacks.Tracebacks()
         self._summaries: dict[tuple[str, str], dict[str, str]] = {}
         self._late: Counter[Signature] = Counter()
+        self._nccl_error: Line | None = None
         self._notice_of: dict[tuple[str, int], Event] = {}
 
     def take(self, line: Line) -> None:
@@ -95,7 +98,9 @@ class _Reader:
         line.trim()
 
     def _take_message(self, line: Line, in_traceback: bool) -> bool:
-        if line.body.startswith(("raise ", "except ", "if ", "assert ")):  # source code, quoted by a traceback
+        if line.body.startswith(
+            ("raise ", "except ", "if ", "assert ", "\u2502")
+        ):  # source code, quoted by a traceback
             return True
         signature, line.focus = recognise(line.text) or (None, 0)
         if signature and signature.kind is Kind.HARMLESS and (glued := _GLUED_EXCEPTION.search(line.text, line.focus)):
@@ -103,13 +108,14 @@ class _Reader:
         raised = None if in_traceback else self._tracebacks.raised(line)
         if raised and signature and signature.kind is Kind.HINT:
             self._add(line, signature)
-            signature = tracebacks.RELAYED
+            signature = exits.NO_REASON
         elif raised and not signature:
             signature = raised.meaning()
         if not signature:
             return in_traceback
         if raised and raised.traceback.aside and signature.kind is not Kind.FAULT:
             signature = tracebacks.ASIDE
+        self._continue_message(line)
         event = self._add(line, signature)
         if raised:
             traceback = raised.traceback
@@ -119,6 +125,20 @@ class _Reader:
             hooked = f"[rank{line.rank}]:" in line.text[: line.start]
             event.fatal = not traceback.aside and (traceback.uncaught or hooked)
         return True
+
+    def _continue_message(self, line: Line) -> None:
+        """NCCL's errors take several lines, and from C++ only the first has a rank on it."""
+        above = self._nccl_error
+        if (
+            above
+            and line.rank is None
+            and not line.pid
+            and line.stream == above.stream
+            and line.number - above.number <= 3
+        ):
+            line.rank = above.rank if line.local_rank == above.local_rank else None
+        if "NCCL error" in line.text:
+            self._nccl_error = line
 
     def _take_exit(self, line: Line) -> bool:
         for text, pattern, launcher in _NOTICES:

@@ -1,7 +1,7 @@
 """In a timeout: who is absent, who is behind, and whether operations or sizes differ."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 
 from preflight.explain.facts import Diagnosis, Facts, Wait
@@ -36,13 +36,21 @@ def compare_ranks(facts: Facts, diagnosis: Diagnosis) -> None:
             return
 
 
+def find_odd_one(facts: Facts, diagnosis: Diagnosis) -> None:
+    """torch's own checks name two ranks at a time. With more of them heard, a majority may show."""
+    usual, votes = Counter(facts.opinions.values()).most_common(1)[0] if facts.opinions else ("", 0)
+    if votes > len(facts.opinions) - votes > 0:
+        diagnosis.ranks = {rank for rank, opinion in facts.opinions.items() if opinion != usual}
+        diagnosis.says += f"; the odd one out is {name_ranks(diagnosis.ranks)}"
+
+
 def _comparable(facts: Facts) -> dict[int, Wait]:
     """The waits by global rank, if they are all in the group that holds everyone. Other groups count on their own."""
     waits = [wait for wait in facts.waits.values() if not (wait.operation or "").startswith(_BETWEEN_TWO)]
     groups = {wait.group for wait in waits if wait.group}
     in_default = [wait for wait in waits if wait.line.rank in (None, wait.group_rank)]
     timed_out = [wait for wait in facts.waits.values() if wait.sequence is not None]
-    if len({wait.group for wait in timed_out if wait.group}) > 1 or not all(wait in in_default for wait in timed_out):
+    if len({wait.group for wait in timed_out if wait.group}) > 1 or not set(timed_out) <= set(in_default):
         return {}
     timed_out_group = next((wait.group for wait in timed_out if wait.group), None)
     if len(groups) > 1:  # dump notices come from the default group, whichever one timed out
@@ -83,13 +91,18 @@ def _absent(facts: Facts, diagnosis: Diagnosis, ranks: dict[int, Wait], waiting:
     """A launcher ends ranks before all have spoken, and pastes are cut. So only a lone silence is telling."""
     exits = {event.line.pid for event in facts.events if event.launcher == "torchrun" and event.line.pid}
     started = len(exits | facts.stopped.keys())
-    lowest = 0 if min(ranks) == 1 else min(ranks)
-    highest = max(*ranks, *facts.ranks, lowest + started - 1 if len(facts.hosts) <= 1 else 0)
+    first_on_node = [
+        line.rank - line.local_rank
+        for line in (event.line for event in facts.events if event.launcher == "torchrun")
+        if line.rank is not None and line.local_rank is not None
+    ]
+    lowest = min([0 if min(ranks) == 1 else min(ranks), *first_on_node])
+    highest = max(*ranks, *facts.ranks, lowest + started - 1 if lowest in (0, *first_on_node) else 0)
     if not facts.all_waits_read or highest - lowest > 2 * len(ranks):
         return False
     absent = set(range(lowest, highest + 1)) - ranks.keys()
     complained = {event.line.rank for event in facts.events if event.signature.symptom}
-    counted = started == highest + 1 or absent <= facts.ranks
+    counted = started == highest + 1 - lowest or absent <= facts.ranks
     if not 0 < len(absent) <= max(1, len(ranks) // 15) or absent & complained or not (counted or len(waiting) >= 3):
         return False
     diagnosis.ranks = absent

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from preflight.diagnose.signatures import Kind, Signature
+from preflight.explain.exits import NO_REASON
 from preflight.explain.lines import Line
 
 TEXTS = (
@@ -39,7 +40,6 @@ _DISTRIBUTED = re.compile(r"Dist(?:Backend|Network|Store)?Error|Rendezvous\w*Err
 _UNRESOLVED = re.compile(r"gaierror|Name or service not known|Temporary failure in name resolution")
 
 USER_EXCEPTION = Signature(Kind.GENERAL, "user_exception", "The job's code raised an exception", {})
-RELAYED = Signature(Kind.VAGUE, "unknown", "A process failed, and the log does not show its error", {})
 ASIDE = Signature(Kind.HARMLESS, "unknown", "raised in a side thread or while cleaning up; the job went on", {})
 _OF_TORCH = Signature(Kind.VAGUE, "unknown", "torch.distributed failed with an error that preflight does not know", {})
 _NO_NAME = Signature(Kind.FAULT, "master_unresolvable", "The master's name does not resolve", {}, "rendezvous")
@@ -65,7 +65,7 @@ class Raised:
     def meaning(self) -> Signature:
         """For an exception that no signature knows."""
         if _MESSENGER.search(self.text):
-            return RELAYED
+            return NO_REASON
         if _UNRESOLVED.search(self.text) and any("rendezvous" in frame for frame in self.traceback.frames):
             return _NO_NAME
         return _OF_TORCH if _DISTRIBUTED.search(self.text) else USER_EXCEPTION
@@ -107,7 +107,7 @@ class Tracebacks:
         if not match or "Warning: " in line.body[: match.start()]:
             return None
         traceback = self._traceback_of(line)
-        if not traceback and (match.start() or match[2] is None):
+        if not traceback and (match.start() or not re.search("[A-Za-z]{3}", match[2] or "")):  # or a metric
             return None
         traceback = traceback or Traceback(line.number, line)
         self._open.pop(_writer(traceback.first), None)

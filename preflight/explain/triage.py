@@ -8,13 +8,16 @@ import enum
 from collections import defaultdict
 
 from preflight.diagnose.signatures import Kind
+from preflight.explain.exits import NO_REASON
 from preflight.explain.facts import Event, Facts
 from preflight.explain.identity import same_process
 
 # A dead peer gives these too, so the rank that reports one is never blamed.
 PATH_CAUSES = {"ib_fault", "blocked_ports", "link_down", "loopback_hostname", "wrong_interface", "master_unreachable"}
 _STOPS = {"preempted", "external_signal"}
+_NEVER_SURVIVED = {*_STOPS, "collective_timeout", "native_crash", "gpu_hardware"}
 _LINES_THAT_SHOW_LIFE = 3
+_LINES_IN_A_BUFFER = 50
 
 
 class Tier(enum.IntEnum):
@@ -33,7 +36,7 @@ class Tier(enum.IntEnum):
 
 def tier(event: Event) -> Tier:
     if event.kind is Kind.VAGUE:
-        if event.exit_code is not None or event.signature.says.startswith("A process failed"):
+        if event.exit_code is not None or event.signature is NO_REASON:
             return Tier.BARE_EXIT
         return Tier.UNEXPLAINED if event.cause == "unknown" else Tier.SUSPICION
     if event.cause in _STOPS:
@@ -49,111 +52,113 @@ def tier(event: Event) -> Tier:
 
 def standing(facts: Facts) -> list[Event]:
     """The failures that the job did not outlive."""
-    failures = [event for event in facts.events if event.kind < Kind.HINT]
-    lasting = [event for event in failures if not outlived(facts, event)]
+    failures = [event for event in facts.events if event.kind < Kind.HINT and not _cleared_up(facts, event)]
+    lasting = {event for event in failures if not outlived(facts, event)}
     if lasting and all(tier(event) >= Tier.UNEXPLAINED for event in lasting):
-        # Buffered output can put old progress after an error. With nothing else to explain a death, the error counts.
-        return [
-            event
-            for event in failures
-            if event in lasting or facts.logs[event.line.file].progress < event.progress + 50
-        ]
-    return lasting
+        # Buffering can put old output after an error. With nothing else to explain a death, a recent error counts.
+        lasting |= {event for event in failures if _progress_after(facts, event) < _LINES_IN_A_BUFFER}
+    return [event for event in failures if event in lasting]
 
 
 def outlived(facts: Facts, event: Event) -> bool:
+    if event.fatal or event.cause in _NEVER_SURVIVED or _is_the_kernels_word(event):
+        return False
     log = facts.logs[event.line.file]
-    finished = log.finish_line > event.line.number
-    if event.exit_code is not None or event.cause in ("collective_timeout", "native_crash", "gpu_hardware"):
-        return False
-    if event.kind is Kind.FAULT and event.cause in ("preempted", "host_out_of_memory") and not event.exception:
-        return False
-    if event.fatal or event.cause in _STOPS:
-        return False
-    return finished or log.progress - event.progress >= _LINES_THAT_SHOW_LIFE
+    if log.finish_line > event.line.number or _progress_after(facts, event) >= _LINES_THAT_SHOW_LIFE:
+        return True
+    if event.cause == "peer_died" and event.kind is not Kind.FAULT and not event.exception:
+        return log.finish_line > 0  # ranks that have finished leave in any order
+    merely_quoted = event.cause == "user_exception" and bool(event.exception) and not event.stack
+    return merely_quoted and bool(log.last and log.last.number - event.line.number > _LINES_IN_A_BUFFER // 2)
 
 
 def roots(events: list[Event]) -> list[Event]:
     """The events that no earlier one accounts for, the most telling first."""
-    by_file: dict[str, list[Event]] = defaultdict(list)
-    for event in events:
-        by_file[event.line.file].append(event)
-    kept = [event for of_file in by_file.values() for event in _unprovoked(of_file)]
+    if any(event.cause == "collective_timeout" for event in events):  # DDP then compares what it never received
+        events = [event for event in events if event.cause != "model_mismatch"]
+    stories: dict[str, _Story] = defaultdict(_Story)
+    kept = [event for event in events if stories[event.line.file].stands_alone(event)]
     reasons = [event for event in events if event.cause == "preempted"]
     if reasons and all(tier(event) >= Tier.STOP for event in kept):
         return reasons  # the scheduler's word explains every signal and lost peer, in any order
-    return sorted(kept, key=_precedence)
+    # Among bare exits, a signal says more than exit code 1, unless it is the SIGTERM with which launchers clear up.
+    return sorted(kept, key=lambda event: (tier(event), event.exit_code == -15, event.cause == "unknown", event.order))
 
 
-def _precedence(event: Event) -> tuple[Tier, bool, bool, int]:
-    # Among bare exits, a signal says more than exit code 1; but SIGTERM is how launchers clear up.
-    late = event.cause == "unknown" if tier(event) is Tier.BARE_EXIT else False
-    cleared_up = event.exit_code == -15
-    return tier(event), cleared_up, late, event.order
+class _Story:
+    """One file's failures, from the top."""
 
+    def __init__(self) -> None:
+        self._firsts: dict[Tier, Event] = {}  # of those that stood alone
+        self._previous: Event | None = None
+        self._troubled: set[tuple[int | None, int | None]] = set()  # processes that have reported something else
+        self._stopped = False  # a signal has come from outside, or from the scheduler
+        self._ended = False  # a launcher has seen a process end
+        self._ended_after_fault = False
 
-def _unprovoked(events: list[Event]) -> list[Event]:
-    """Of one file's events, those that do not follow from one above them."""
-    if tier(events[0]) is Tier.STOP:
-        return [event for event in events if tier(event) is Tier.STOP or _is_the_kernels_word(event)]
-    kept: list[Event] = []
-    firsts: dict[Tier, Event] = {}
-    troubled: set[object] = set()
-    previous: Event | None = None
-    ended = False  # a launcher has seen a process end since the first fault
-    for event in events:
+    def stands_alone(self, event: Event) -> bool:
         level = tier(event)
-        if not _follows(event, level, firsts, previous, bool(troubled & _names(event)), ended):
-            kept.append(event)
-            firsts.setdefault(level, event)
-        if level <= Tier.SUSPICION and event.exit_code is None and not _may_be(event, firsts.get(Tier.OWN_FAULT)):
-            troubled |= _names(event)
-        ended |= bool(event.launcher) and event.launcher != "spawn" and Tier.OWN_FAULT in firsts
-        previous = event
-    return kept
+        alone = not self._follows(event, level)
+        if alone:
+            self._firsts.setdefault(level, event)
+        own_fault = self._firsts.get(Tier.OWN_FAULT)
+        more_of_the_same = own_fault and own_fault.cause == event.cause != "user_exception"
+        if level <= Tier.SUSPICION and event.exit_code is None and not more_of_the_same:
+            self._troubled.add(_process(event))
+        self._stopped |= level is Tier.STOP
+        if event.launcher and event.launcher != "spawn":  # spawn's notice comes before the error that it relays
+            self._ended, self._ended_after_fault = True, own_fault is not None
+        self._previous = event
+        return alone
+
+    def _follows(self, event: Event, level: Tier) -> bool:
+        firsts = self._firsts
+        if level is Tier.STOP:  # srun cancels a step when a task fails, and people press Ctrl-C on a hang
+            return any(above is not Tier.STOP and first.exit_code != -15 for above, first in firsts.items())
+        if Tier.STOP in firsts:
+            return not _is_the_kernels_word(event)
+        if level is Tier.NAMED_FAULT:
+            return self._follows_an_exception(event)
+        if level is Tier.OWN_FAULT:
+            return self._is_fallout(event)
+        if level is Tier.PATH:  # the peer, or the store, was there and has gone
+            return Tier.TIMEOUT in firsts or (event.cause == "master_unreachable" and Tier.LOST_PEER in firsts)
+        return level is Tier.TIMEOUT and event.cause == "missing_ranks" and Tier.LOST_PEER in firsts
+
+    def _follows_an_exception(self, event: Event) -> bool:
+        """A named fault explains the exception above it, unless that was another rank's or an earlier attempt's."""
+        first = self._firsts.get(Tier.OWN_FAULT)
+        if not first or not first.fatal or first.cause != "user_exception" or Tier.NAMED_FAULT in self._firsts:
+            return False
+        return self._ended_after_fault or same_process(first.line, event.line) is False
+
+    def _is_fallout(self, event: Event) -> bool:
+        if _process(event) != (None, None) and _process(event) in self._troubled:
+            return True
+        if event.exit_code is not None:  # schedulers and frameworks finish a failed job off with SIGKILL
+            finished_off = self._stopped or (self._ended and not event.launcher)
+            return event.exit_code == -9 and event.launcher != "torchrun" and finished_off
+        if event.chained and self._previous and self._previous.cause not in ("user_exception", "unknown"):
+            return True
+        # Frameworks wrap an error in one of their own, and CUDA calls fail once NCCL has been aborted.
+        provoking = {Tier.NAMED_PATH, Tier.PATH, Tier.ABSENCE, Tier.TIMEOUT, Tier.SUSPICION}
+        provoking |= set() if event.fatal else {Tier.LOST_PEER}
+        provoking |= {Tier.UNEXPLAINED} if event.cause == "user_exception" else set()
+        return any(same_process(self._firsts[above].line, event.line) is None for above in provoking & {*self._firsts})
 
 
-def _follows(
-    event: Event, level: Tier, firsts: dict[Tier, Event], previous: Event | None, troubled: bool, ended: bool
-) -> bool:
-    if level is Tier.STOP:  # srun cancels a step when a task fails, and people press Ctrl-C on a hang
-        return any(above is not Tier.STOP and first.exit_code != -15 for above, first in firsts.items())
-    if level is Tier.TIMEOUT:
-        return Tier.LOST_PEER in firsts and Tier.TIMEOUT not in firsts and event.cause != "collective_timeout"
-    if level in (Tier.NAMED_PATH, Tier.PATH):  # the store, or the peer, was there and has gone
-        return event.kind is Kind.GENERAL and (Tier.TIMEOUT in firsts or _lost_the_store(event, firsts))
-    if level is Tier.NAMED_FAULT:
-        first = firsts.get(Tier.OWN_FAULT)
-        uncaught = first and first.fatal and first.cause == "user_exception" and Tier.NAMED_FAULT not in firsts
-        return bool(first and uncaught and (ended or same_process(first.line, event.line) is False))
-    if level is not Tier.OWN_FAULT:
-        return False
-    if troubled or (event.chained and previous and previous.cause not in ("user_exception", "unknown")):
-        return True
-    if event.cause in ("native_crash", "host_out_of_memory") and event.exit_code is not None:
-        return False
-    # Frameworks wrap an error in one of their own, and CUDA calls fail once NCCL has been aborted.
-    return any(
-        same_process(first.line, event.line) is None and not (event.fatal and above is Tier.LOST_PEER)
-        for above, first in firsts.items()
-        if Tier.NAMED_PATH <= above <= Tier.UNEXPLAINED
-        and (above is not Tier.UNEXPLAINED or event.cause == "user_exception")
-    )
+def _cleared_up(facts: Facts, event: Event) -> bool:
+    pid = event.line.pid
+    return (event.exit_code == -15 and pid in facts.stopped) or (event.exit_code == -9 and pid in facts.killed)
 
 
-def _lost_the_store(event: Event, firsts: dict[Tier, Event]) -> bool:
-    return event.cause == "master_unreachable" and Tier.LOST_PEER in firsts
-
-
-def _may_be(event: Event, own_fault: Event | None) -> bool:
-    """Whether the event is one more line about the same kind of fault."""
-    return bool(own_fault and event.cause == own_fault.cause)
+def _progress_after(facts: Facts, event: Event) -> int:
+    return facts.logs[event.line.file].progress - event.progress
 
 
 def _is_the_kernels_word(event: Event) -> bool:
     return event.cause == "host_out_of_memory" and event.kind is Kind.FAULT and not event.exception
 
 
-def _names(event: Event) -> set[object]:
-    line = event.line
-    return ({("rank", line.rank)} if line.rank is not None else set()) | ({("pid", line.pid)} if line.pid else set())
+def _process(event: Event) -> tuple[int | None, int | None]:
+    return (event.line.rank, None) if event.line.rank is not None else (None, event.line.pid)

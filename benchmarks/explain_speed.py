@@ -1,0 +1,124 @@
+"""Times `preflight explain` on a small log against `import torch`, and on huge logs of several kinds.
+
+    python benchmarks/explain_speed.py [--megabytes 1000] [KIND...]
+
+Each huge log has one fault in its middle, which must be found. Exits 1 if a goal is missed.
+"""
+
+import argparse
+import base64
+import json
+import os
+import random
+import statistics
+import string
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+SECONDS_PER_GIGABYTE = 30
+MOST_MEGABYTES = 200
+SHARE_OF_IMPORT_TORCH = 0.1
+
+FAULT = "[rank5]: RuntimeError: CUDA error: uncorrectable ECC error encountered"
+EXPLAIN = [sys.executable, "-m", "preflight", "explain", "--json"]
+ROOT = Path(__file__).resolve().parents[1]
+
+rng = random.Random(0)
+WORDS = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 9))) for _ in range(20_000)]
+COMMON_WORDS = ["the", "to", "of", "is", "not", "a", "in", "for", "by", "with", "on"]
+WORDS += COMMON_WORDS * 500 + ["error", "failed", "step", "loss"] * 20
+
+# Each gives the next piece of its log.
+KINDS: dict[str, Callable[[], str]] = {
+    "training": lambda: f"[rank{rng.randrange(64)}]: step {rng.randrange(10**6)} loss {rng.random():.4f} lr 3e-4\n",
+    "nccl-info": lambda: (
+        f"gpu{rng.randrange(64):02}:{rng.randrange(4100, 4108)}:4200 [3] NCCL INFO AllReduce: opCount "
+        f"{rng.getrandbits(20):x} sendbuff {rng.getrandbits(47):#x} count {rng.getrandbits(20)} datatype 7 op 0\n"
+    ),
+    "errors": lambda: (
+        f"[rank{rng.randrange(8, 64)}]: RuntimeError: [pair.cc:534] Connection closed by peer "
+        f"[10.0.0.{rng.randrange(255)}]:{rng.randrange(65536)}\n"
+    ),
+    "progress-bars": lambda: (
+        f"\r\x1b[32m 41%|████      | {rng.randrange(10**5)}/100000 [{rng.random():.2f}it/s]\x1b[0m"
+    ),
+    "prose": lambda: " ".join(rng.choices(WORDS, k=16)) + "\n",
+    "endless-line": lambda: base64.b64encode(rng.randbytes(90)).decode(),
+}
+
+
+@dataclass
+class Cost:
+    wall: float
+    cpu: float
+    megabytes: float
+    output: str
+
+
+def measure(command: list[str]) -> Cost:
+    start = time.monotonic()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT) as process:
+        assert process.stdout
+        output = process.stdout.read()
+        usage = os.wait4(process.pid, 0)[2]
+    return Cost(time.monotonic() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, output)
+
+
+def write_log(path: Path, kind: str, megabytes: int) -> None:
+    """Repeats 40 MB, which is more than the reader remembers. They are copied on disk: a child's peak memory starts
+    from its parent's."""
+    with tempfile.TemporaryFile() as pool, path.open("wb") as log:
+        while pool.tell() < min(40, megabytes) * 10**6:
+            pool.write("".join(KINDS[kind]() for _ in range(1000)).encode())
+        newline = "" if kind == "endless-line" else "\n"
+        for half in (1, 2):
+            while log.tell() < megabytes * 10**6 * half // 2:
+                if not log.write(pool.read(10**6) + (pool.readline(1000) if newline else b"")):
+                    pool.seek(0)
+            log.write(f"{newline}{FAULT}{newline}".encode() if half == 1 else b"")
+
+
+def small_log(path: Path) -> bool:
+    path.write_text("".join(KINDS[kind]() for kind in ("nccl-info", "training") for _ in range(100)) + FAULT)
+    ours = [measure([*EXPLAIN, str(path)]) for _ in range(7)]
+    torch = [measure([sys.executable, "-c", "import torch"]) for _ in range(3)]
+    wall, torch_wall = (statistics.median(cost.wall for cost in costs) for costs in (ours, torch))
+    cpu, torch_cpu = (statistics.median(cost.cpu for cost in costs) for costs in (ours, torch))
+    print(f"small log: {wall:.3f} s ({cpu:.3f} s CPU); import torch: {torch_wall:.2f} s ({torch_cpu:.2f} s CPU)")
+    print(f"  ratio {wall / torch_wall:.3f} ({cpu / torch_cpu:.3f} in CPU time)")
+    return wall < SHARE_OF_IMPORT_TORCH * torch_wall
+
+
+def huge_log(path: Path, kind: str, megabytes: int) -> bool:
+    write_log(path, kind, megabytes)
+    cost = measure([*EXPLAIN, str(path)])
+    failure = json.loads(cost.output)["failure"] or {}
+    found = (failure.get("cause"), failure.get("ranks")) == ("gpu_hardware", [5])
+    figures = f"{cost.wall:.1f} s ({cost.cpu:.1f} s CPU), {cost.megabytes:.0f} MB"
+    print(f"{kind}, {megabytes} MB: {figures}, fault {'found' if found else 'MISSED'}", flush=True)
+    return found and cost.wall < SECONDS_PER_GIGABYTE * max(megabytes / 1000, 1) and cost.megabytes < MOST_MEGABYTES
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help=f"of small, {', '.join(KINDS)}; default all")
+    parser.add_argument("--megabytes", type=int, default=1000)
+    options = parser.parse_args()
+    if unknown := set(options.kinds) - {"small", *KINDS}:
+        parser.error(f"no such kind: {', '.join(unknown)}")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "job.log")
+        met = [
+            small_log(path) if kind == "small" else huge_log(path, kind, options.megabytes)
+            for kind in options.kinds or ["small", *KINDS]
+        ]
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,71 @@
+"""Handmade logs, in the words of torch, NCCL and Slurm, and a way to have them explained."""
+
+from pathlib import Path
+
+from preflight.explain.reader import read
+from preflight.explain.verdict import Explanation, judge
+
+CLOSED = "RuntimeError: [../third_party/gloo/gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:3649"
+NCCL_ERROR = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.hpp:275, unhandled system error"
+TRAINING = "".join(f"step {step} loss 2.{step}\n" for step in range(5))
+
+
+def explain(folder: Path, *logs: str | bytes) -> Explanation:
+    paths = [folder / f"node{number}.log" for number in range(1, len(logs) + 1)]
+    for path, log in zip(paths, logs, strict=True):
+        path.write_bytes(log.encode() if isinstance(log, str) else log)
+    return judge(read([str(path) for path in paths]))
+
+
+def traceback(error: str, rank: int | None = None, *frames: tuple[str, str], caught: bool = False) -> str:
+    lines = ["Traceback (most recent call last):"]
+    for file, function in (("train.py", "retry" if caught else "<module>"), *frames):
+        lines += [f'  File "{file}", line 7, in {function}', "    call()"]
+    prefix = "" if rank is None else f"[rank{rank}]: "
+    return "".join(f"{prefix}{line}\n" for line in [*lines, *error.splitlines()])
+
+
+def pid_of(rank: int) -> int:
+    return 4100 + rank
+
+
+def torchrun_ends(host: str, exits: dict[int, int], stopped=(), per_node: int = 4) -> str:
+    """torchrun's last words. The first of `exits`, by rank, is its "Root Cause"."""
+    where = "0301 10:00:00.000000 41 torch/distributed/elastic/multiprocessing/api.py:869]"
+    lines = [f"W{where} Sending process {pid_of(rank)} closing signal SIGTERM" for rank in stopped]
+    first, *others = exits
+    lines.append(f"E{where} failed (exitcode: {exits[first]}) local_rank: {first % per_node} (pid: {pid_of(first)})")
+    lines += traceback("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ").splitlines()
+    for rank in [*others, first]:
+        lines += [
+            "Root Cause (first observed failure):" if rank == first else "Failures:",
+            f"  host      : {host}",
+            f"  rank      : {rank} (local_rank: {rank % per_node})",
+            f"  exitcode  : {exits[rank]} (pid: {pid_of(rank)})",
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def nccl(host: str, rank: int, text: str, level: str = "INFO") -> str:
+    source = "misc/socket.cc:49 " if level == "WARN" else ""
+    return f"{host}:{pid_of(rank)}:4200 [{rank % 4}] {source}NCCL {level} {text}\n"
+
+
+def init(host: str, rank: int, stage: str) -> str:
+    return nccl(host, rank, f"ncclCommInitRank comm 0xb42e rank {rank} nranks 8 cudaDev 0 commId 0x4a - Init {stage}")
+
+
+def watchdog(rank: int, sequence: int = 40, operation: str = "ALLREDUCE", size: int = 512, group_rank=None) -> str:
+    return (
+        f"[rank{rank}]:[E301 10:00:00.1 ProcessGroupNCCL.cpp:616] [Rank {rank if group_rank is None else group_rank}] "
+        f"Watchdog caught collective operation timeout: WorkNCCL(SeqNum={sequence}, OpType={operation}, "
+        f"NumelIn={size}, NumelOut={size}, Timeout(ms)=600000) ran for 600060 milliseconds before timing out.\n"
+    )
+
+
+def dump_signal(rank: int, enqueued: int) -> str:
+    return (
+        f"[rank{rank}]:[E301 10:00:01.1 ProcessGroupNCCL.cpp:1746] [PG ID 0 PG GUID 0(default_pg) Rank {rank}] "
+        "Received a dump signal due to a collective timeout from rank 0 and we will try our best to dump the debug "
+        f"info. Last enqueued NCCL work: {enqueued}, last completed NCCL work: 39.This is most likely caused by\n"
+    )

@@ -1,0 +1,224 @@
+# ruff: noqa: E501
+"""Each case is a job's logs, a file for each node, with the cause and the culprits that they show."""
+
+import pytest
+
+from preflight.diagnose.signatures import SIGNATURES, Kind
+from preflight.explain import exits
+from tests.support.logs import (
+    CLOSED,
+    NCCL_ERROR,
+    TRAINING,
+    dump_signal,
+    explain,
+    init,
+    nccl,
+    pid_of,
+    torchrun_ends,
+    traceback,
+    watchdog,
+)
+
+OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
+RDMA = "NET/IB : Got completion from peer 10.0.0.2<36519> with status=12 opcode=0 len=0 vendor err 129 (Recv)"
+CANCELLED = "slurmstepd: error: *** STEP 41.0 ON gpu1 CANCELLED AT 2025-03-01T10:00:00 {}***\n"
+NO_NAME = "[W socket.cpp:601] [c10d] The IPv6 network addresses of (head, 29500) cannot be retrieved (gai error: -2)\n"
+NO_ANSWER = "DistNetworkError: The client socket has timed out after 60s while trying to connect to (head, {})."
+BARRIER = (
+    "RuntimeError: Timed out initializing process group in store based barrier on rank: 0, for key: "
+    "store_based_barrier_key:1 (world_size={}, worker_count={}, timeout=0:30:00)"
+)
+HANG_UP = "W0301 api.py:704] Received Signals.SIGHUP death signal, shutting down workers\n"
+MODEL = "RuntimeError: DDP expects same model across all ranks, but Rank {} has {} params, while rank {} has inconsistent {} params."
+DDP = ("torch/nn/parallel/distributed.py", "__init__")
+
+
+def waits(*ranks, **options):
+    return "".join(watchdog(rank, **options) for rank in ranks)
+
+
+def labelled(label, text):
+    return "".join(f"{label}: {line}\n" for line in text.splitlines())
+
+
+# fmt: off
+FAILURES = {
+    "a victim exits first": (
+        [traceback(CLOSED, 0) + traceback("KeyError: 'label'", 2) + torchrun_ends("gpu1", {0: 1, 2: 1})], "user_exception", [2]),
+    "a crash on the other node": (
+        [traceback(CLOSED, 0) + torchrun_ends("gpu1", {0: 1}), torchrun_ends("gpu2", {5: -11}, [4, 6, 7])], "native_crash", [5]),
+    "only survivors": ([traceback(CLOSED, 0) + torchrun_ends("gpu1", {0: 1})], "peer_died", []),
+    "an error without a rank, and one exit": ([traceback(OOM) + torchrun_ends("gpu1", {2: 1}, [0, 1, 3])], "gpu_out_of_memory", [2]),
+    "an error without a rank, and a victim without one": (
+        [traceback(OOM) + traceback(CLOSED) + torchrun_ends("gpu1", {0: 1}, [1])], "gpu_out_of_memory", []),
+    "one error without a rank, two exits": ([traceback(OOM) + torchrun_ends("gpu1", {0: 1, 1: 1})], "gpu_out_of_memory", []),
+    "the tee prefix is a local rank": (
+        ["".join(f"[default1]:{line}\n" for line in traceback(OOM).splitlines()) + torchrun_ends("gpu2", {5: 1})], "gpu_out_of_memory", [5]),
+    "srun's label is the rank": (
+        [labelled(3, traceback(OOM)) + labelled(0, traceback(CLOSED)) + "srun: error: gpu1: task 3: Exited with exit code 1\n"], "gpu_out_of_memory", [3]),
+    "srun's label is a node under torchrun": ([labelled(1, traceback(OOM) + torchrun_ends("gpu2", {6: 1}))], "gpu_out_of_memory", [6]),
+    "srun reports a crash": (["srun: error: gpu2: task 5: Segmentation fault (core dumped)\n" + CANCELLED.format("")], "native_crash", [5]),
+    "mpirun reports a kill": (["mpirun noticed that process rank 3 with PID 0 on node gpu1 exited on signal 9 (Killed).\n"], "host_out_of_memory", [3]),
+    "spawn relays an exception": (
+        [traceback("torch.multiprocessing.spawn.ProcessRaisedException: \n-- Process 1 terminated with the following error:") + traceback("ValueError: bad shape")], "user_exception", [1]),
+    "a loader's worker relays a limit": (
+        [traceback("OSError: Caught OSError in DataLoader worker process 0.", 1) + traceback("OSError: [Errno 24] Too many open files", 1)], "fd_limit", [1]),
+    "an abort with no reason": ([torchrun_ends("gpu1", {1: -6})], "native_crash", [1]),
+    "an exit with no reason": ([torchrun_ends("gpu1", {1: 1})], "unknown", []),
+    "torchrun kills a rank that ignores SIGTERM": (
+        [f"Unable to shutdown process {pid_of(0)} via 15, forcefully exiting via 9\n" + torchrun_ends("gpu1", {1: 1, 0: -9}, [0])], "unknown", []),
+    "srun kills the other tasks": ([waits(0, 1) + CANCELLED.format("") + "srun: error: gpu2: tasks 2-3: Killed\n"], "collective_timeout", []),
+    "the store's error quotes a harmless warning": (
+        [traceback("RuntimeError: The server socket has failed to listen on any local network address. (errno: 97 - Address family not supported by protocol). (errno: 98 - Address already in use).") + traceback(CLOSED, 1)], "port_in_use", []),
+    "NCCL's last error has no prefix": (
+        ["[rank6]:[E301 ProcessGroupNCCL.cpp:1515] NCCL error: unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'\n"], "gpu_out_of_memory", [6]),
+    "one rank built another model": (
+        [traceback(MODEL.format(0, 161, 2, 160), 0) + traceback(MODEL.format(1, 161, 2, 160), 1)], "model_mismatch", [2]),
+    "two ranks built different models": ([traceback(MODEL.format(0, 161, 1, 160), 0)], "model_mismatch", []),
+    "DDP compares what it never received": ([waits(0, 1) + traceback(MODEL.format(1, 161, 0, 0), 1)], "collective_timeout", []),
+    "the first rank of another node is silent": ([waits(5, 6, 7) + torchrun_ends("gpu2", {5: -6}, [4, 6, 7])], "rank_stuck", [4]),
+    "a bridge does no harm on one machine": ([nccl("gpu1", 0, "Bootstrap : Using docker0:172.17.0.1<0>") + waits(0, 1)], "collective_timeout", []),
+    "a crash while tearing down after an exception": (
+        [traceback("ValueError: bad", 1) + torchrun_ends("gpu1", {1: -11})], "user_exception", [1]),
+    "a victim crashes while tearing down": (
+        [traceback(CLOSED, 0) + torchrun_ends("gpu1", {0: -11})], "peer_died", []),
+    "a restart finds its port taken": (
+        [traceback("ValueError: bad", 0) + torchrun_ends("gpu1", {0: 1}) + traceback("RuntimeError: Address already in use")], "user_exception", [0]),
+    "RDMA errors come from a peer that died": ([nccl("gpu1", 0, RDMA, "WARN"), traceback(OOM, 4)], "gpu_out_of_memory", [4]),
+    "RDMA errors and nothing else": ([nccl("gpu1", 0, RDMA, "WARN") + torchrun_ends("gpu1", {0: -6})], "ib_fault", []),
+    "a framework wraps the error": ([traceback(NCCL_ERROR + "\n" + RDMA) + traceback("RuntimeError: trainer failed")], "ib_fault", []),
+    "CUDA fails after the watchdog's abort": ([waits(0, 1) + traceback("RuntimeError: CUDA error: launch failure", 1)], "collective_timeout", []),
+    "a rank raises while the others time out": ([waits(0, 1, 2), traceback("KeyError: 3", 5)], "user_exception", [5]),
+    "an old error that the job outlived": (
+        [traceback(OOM, caught=True) + TRAINING + torchrun_ends("gpu1", {1: -11})], "native_crash", [1]),
+    "buffered output after a fatal error": ([traceback("ValueError: bad") + TRAINING], "user_exception", []),
+    "the kernel's word comes last": (
+        [traceback(CLOSED, 0) + CANCELLED.format("") + "slurmstepd: error: Detected 1 oom_kill event in StepId=41.0.\n"], "host_out_of_memory", []),
+    "the time limit": ([TRAINING + traceback(CLOSED, 0), HANG_UP + CANCELLED.format("DUE TO TIME LIMIT ")], "preempted", []),
+    "the time limit, with errors while shutting down": (
+        [CANCELLED.format("DUE TO PREEMPTION ") + traceback("RuntimeError: DataLoader worker (pid 4) is killed by signal: Terminated.", 0)], "preempted", []),
+    "the time limit ends a job that had died": ([traceback(OOM, 1) + CANCELLED.format("DUE TO TIME LIMIT ")], "gpu_out_of_memory", [1]),
+    "a hang-up on one node": ([traceback(CLOSED, 0), TRAINING + HANG_UP], "external_signal", []),
+    "srun clears up after a failed task": (["srun: error: gpu1: task 0: Exited with exit code 1\n" + CANCELLED.format("")], "unknown", []),
+    "Ctrl-C ends endless retries": ([NO_NAME * 5 + traceback("KeyboardInterrupt")], "master_unresolvable", []),
+    "endless retries": ([NO_NAME * 5], "master_unresolvable", []),
+    "the master's port": ([traceback(NO_ANSWER.format(29500))], "master_unreachable", []),
+    "torchrun's second store": ([traceback(NO_ANSWER.format(42559)) + torchrun_ends("gpu2", {4: 1})], "blocked_ports", []),
+    "too few arrive": ([traceback(BARRIER.format(8, 4))], "missing_ranks", []),
+    "too many arrive": ([traceback(BARRIER.format(4, 8))], "world_size_mismatch", []),
+    "nodes expect different sizes": ([traceback(BARRIER.format(8, 6)), traceback(BARRIER.format(12, 6))], "world_size_mismatch", []),
+    "NCCL versions differ": (
+        ["NCCL version 2.21.5+cuda12.4\n" + traceback(NCCL_ERROR, 0), "NCCL version 2.18.1+cuda12.1\n"], "version_mismatch", []),
+    "NCCL settings differ": (
+        [nccl("gpu1", 0, "NCCL_PROTO set by environment to LL") + waits(0), nccl("gpu2", 1, "NCCL_PROTO set by environment to Simple") + waits(1)], "settings_mismatch", []),
+    "settings that may differ": (
+        [nccl("gpu1", 0, "NCCL_SOCKET_IFNAME set by environment to eth0") + waits(0), nccl("gpu2", 1, "NCCL_SOCKET_IFNAME set by environment to eno1") + waits(1)], "collective_timeout", []),
+    "NCCL picks Docker's bridge": (
+        [nccl("gpu1", 0, "Bootstrap : Using br-1a2b:172.18.0.1<0>") + nccl("gpu1", 0, "socketStartConnect: Connect to 172.18.0.1<4123> failed : Connection refused", "WARN")], "wrong_interface", []),
+    "a log that ends in NCCL's set-up": ([init("gpu1", 0, "START")], "unknown", []),
+    "everyone waits alike": ([waits(0, 1, 2, 3) + torchrun_ends("gpu1", {2: -6}, [0, 1, 3])], "collective_timeout", []),
+    "one rank is silent": ([waits(0, 1, 3) + torchrun_ends("gpu1", {1: -6}, [0, 2, 3])], "rank_stuck", [2]),
+    "the last rank is silent": ([waits(0, 1, 2) + torchrun_ends("gpu1", {1: -6}, [0, 2, 3])], "rank_stuck", [3]),
+    "one rank of another node is silent": ([waits(0, 1, 2, 3) + torchrun_ends("gpu1", {0: -6}, [1, 2, 3]), waits(4, 5, 6) + torchrun_ends("gpu2", {4: -6}, [5, 6, 7])], "rank_stuck", [7]),
+    "most ranks were stopped before they spoke": ([waits(1) + torchrun_ends("gpu1", {1: -6}, [0, 2, 3])], "collective_timeout", []),
+    "only the second node's log": ([waits(4, 5, 6, 7) + torchrun_ends("gpu2", {4: -6}, [5, 6, 7])], "collective_timeout", []),
+    "one rank is behind": ([waits(0, 1) + dump_signal(2, 39) + dump_signal(3, 40)], "rank_stuck", [2]),
+    "operations differ": ([waits(0, 1, 3) + waits(2, operation="BROADCAST")], "collective_mismatch", [2]),
+    "sizes differ": ([waits(0, 2, 3) + waits(1, size=7)], "collective_mismatch", [1]),
+    "two ranks differ, and neither is the odd one": ([waits(0) + waits(1, size=7)], "collective_mismatch", []),
+    "pipeline stages differ by design": ([waits(0, 1, operation="SEND") + waits(2, operation="RECV")], "collective_timeout", []),
+    "groups count on their own": (
+        [waits(0, 1) + watchdog(2, 90, "BROADCAST", group_rank=0) + watchdog(3, 90, "BROADCAST", group_rank=1)], "collective_timeout", []),
+    "a cut-off line is no mismatch": ([waits(0, 1) + watchdog(2).partition("12, NumelOut")[0]], "collective_timeout", []),
+    "a monitored barrier names them": ([traceback("RuntimeError: [Rank 0]: Ranks 1, 3 failed to pass monitoredBarrier in 2000 ms", 0)], "rank_stuck", [1, 3]),
+}
+
+HEALTHY = {
+    "training": TRAINING,
+    "a batch size search": traceback(OOM, caught=True) + TRAINING,
+    "a download that was retried": traceback("ConnectionError: reset", caught=True) + "Training complete\n",
+    "a name that came to resolve": NO_NAME * 5 + TRAINING,
+    "a name that came to resolve, and NCCL started": NO_NAME * 5 + init("gpu1", 0, "COMPLETE"),
+    "noise at exit": TRAINING + "Exception ignored in: <function Pool.__del__>\n" + traceback("OSError: [Errno 9] Bad file descriptor", caught=True),
+    "the store closes first at exit": TRAINING + "Training complete\n" + '[rank1]:[W301 ProcessGroupNCCL.cpp:1662] Failed to check the "should dump" flag on TCPStore, with error: Broken pipe\n',
+    "a clean exit with a last heartbeat": TRAINING + "W0301 dynamic_rendezvous.py:1292] The node 'gpu2_41_0' has failed to shutdown the rendezvous '7' due to an error of type RendezvousConnectionError.\n",
+    "settings that name errors": "TORCH_NCCL_ASYNC_ERROR_HANDLING=1\nignore_errors: True\non_exception: raise\nMeanSquaredError: 0.31\n",
+    "a warning that quotes an error": "UserWarning: Failed to load extension: OSError: libjpeg.so.9: no such file\n",
+    "a paste without NCCL's last lines": init("gpu1", 0, "START") + TRAINING,
+    "differences that did no harm": "NCCL version 2.21.5+cuda12.4\nNCCL version 2.21.4+cuda12.4\n" + TRAINING,
+    "a loopback name on one machine": "Warning: Unable to resolve hostname to a (local) address. Using the loopback address\n",
+    "a sample of text": TRAINING + "sample: Killed by a storm, the oak fell\nsample: the soldier was Killed\n",
+}
+# fmt: on
+
+
+@pytest.mark.parametrize("case", FAILURES)
+def test_finds_the_cause_and_blames_no_victim(case, tmp_path):
+    logs, cause, ranks = FAILURES[case]
+    for order in (logs, logs[::-1]):
+        failure = explain(tmp_path, *order).failure
+        assert (failure.cause, failure.ranks) == (cause, ranks)
+
+
+@pytest.mark.parametrize("case", HEALTHY)
+def test_a_healthy_log_is_not_accused(case, tmp_path):
+    assert explain(tmp_path, HEALTHY[case]).failure is None
+
+
+def test_every_example_of_a_signature_is_found_in_a_log(tmp_path):
+    for signature in SIGNATURES:
+        for example in signature.forms.values():
+            explanation = explain(
+                tmp_path, f"{example}\n" + "and so on\n" * 50
+            )  # not in the tail, which is always read
+            if signature.kind < Kind.HINT:
+                assert explanation.failure and example[:100].strip() in explanation.failure.evidence[0], example
+            else:
+                assert not explanation.failure and len(explanation.harmless) == 1, example
+
+
+def test_every_notice_of_an_exit_is_a_failure(tmp_path):
+    for _, example in exits.NOTICES.values():
+        assert explain(tmp_path, f"{example}\n" + "and so on\n" * 50).failure, example
+
+
+def test_tells_proof_from_consequences_and_harmless_lines(tmp_path):
+    victim = nccl("gpu1", 0, "NET/IB : No device found.") + traceback(CLOSED, 0) + torchrun_ends("gpu1", {0: 1}, [1])
+    culprit = TRAINING + traceback("RuntimeError: CUDA error: uncorrectable ECC error encountered", 5)
+    explanation = explain(tmp_path, victim, culprit + torchrun_ends("gpu2", {5: 1}))
+    failure = explanation.failure
+    assert (failure.layer, failure.nodes, failure.exclude, failure.affected) == ("training", ["gpu2"], ["gpu2"], [0])
+    assert "node2.log:9: [rank5]: RuntimeError: CUDA error: uncorrectable" in failure.evidence[0]
+    assert "only the first" in failure.evidence[-1]
+    assert [aside.line for aside in explanation.consequences] == [5, 6]
+    assert [aside.line for aside in explanation.harmless] == [1]
+    assert "torchrun <the job's flags> -m preflight" in failure.advice[-1]
+
+
+def test_the_only_node_is_never_excluded(tmp_path):
+    log = traceback("RuntimeError: CUDA error: uncorrectable ECC error encountered", 1) + torchrun_ends("gpu1", {1: 1})
+    failure = explain(tmp_path, log).failure
+    assert (failure.nodes, failure.exclude) == (["gpu1"], [])
+
+
+@pytest.mark.parametrize(("version", "step"), [("2.21.5", "topology"), ("2.26.2", "bootstrap")])
+def test_a_crash_is_placed_at_the_last_step_of_its_own_rank(version, step, tmp_path):
+    log = f"NCCL version {version}+cuda12.4\n" + init("gpu1", 1, "START") + init("gpu1", 0, "COMPLETE")
+    failure = explain(tmp_path, log + torchrun_ends("gpu1", {1: -11})).failure
+    assert (failure.layer, failure.signal) == ("process_group", "SIGSEGV")
+    assert f"this step: {step}" in failure.evidence[-1]
+
+
+def test_ddps_constructor_is_blamed_only_for_the_model(tmp_path):
+    assert explain(tmp_path, traceback(NCCL_ERROR, 0, DDP)).failure.layer == "process_group"
+    assert (
+        explain(tmp_path, traceback("RuntimeError: DDP expects same model across all ranks", 0, DDP)).failure.layer
+        == "ddp"
+    )
+
+
+def test_names_both_causes_that_fit_and_how_to_tell_them_apart(tmp_path):
+    log = nccl("gpu1", 0, "socketStartConnect: Connect to 10.0.0.2<4123> failed : No route to host", "WARN")
+    explanation = explain(tmp_path, log)
+    assert (explanation.failure.cause, explanation.alternative) == ("blocked_ports", "wrong_interface")
+    assert sum(line.startswith("To confirm") for line in explanation.failure.advice) == 2
