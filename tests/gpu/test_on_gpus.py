@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 
@@ -22,6 +21,20 @@ def probe(ctx):
             {fault}
         dist.all_reduce(torch.ones(1024, device=ctx.device))
 """
+KEEP_THE_LOG = """
+import os, pathlib
+
+def probe(ctx):
+    log = pathlib.Path(os.environ["NCCL_DEBUG_FILE"]).read_bytes()
+    pathlib.Path(__file__).with_name(f"captured-rank{ctx.rank}-of-{ctx.world_size}.log").write_bytes(log)
+"""
+
+
+@pytest.fixture
+def keeping_logs(captures):
+    """Options for a last probe that copies NCCL's log, which a clean pass would remove."""
+    (captures / "keep.py").write_text(KEEP_THE_LOG)
+    return "--probe", captures / "keep.py", *AT_ONCE
 
 
 def planted(folder, fault):
@@ -34,13 +47,12 @@ def assert_passed(run, ranks):
     assert run.codes == {0}
     assert (run.report["backend"], run.report["world_size"]) == ("nccl", ranks)
     assert set(run.layers().values()) <= {"pass", "warn"}
-    logs = list(run.folder.rglob("rank*.nccl.log"))
+    logs = list(run.folder.glob("captured-*.log"))
     assert len(logs) == ranks
     for path in logs:
         log = NcclLog(path)
         log.advance()
-        assert log.summary()["step"] in ("complete", "connecting")
-    shutil.copy(logs[0], run.folder / f"captured-{run.report['nodes'][0]['environment']['nccl']}-{ranks}-ranks.log")
+        assert log.summary()["step"] == "complete"
 
 
 def test_cuda_nvml_and_torch_agree_on_each_gpu(python, captures, visible):
@@ -56,15 +68,15 @@ def test_cuda_nvml_and_torch_agree_on_each_gpu(python, captures, visible):
         assert gpu.get("mig") or (gpu["uuid"] == uuid and uuid.endswith(by_torch) and gpu["memory_bytes"] > 2**30)
 
 
-def test_every_layer_at_one_rank(preflight, visible):
-    run = preflight(*AT_ONCE, CUDA_VISIBLE_DEVICES=visible[-1])
+def test_every_layer_at_one_rank(preflight, keeping_logs, visible):
+    run = preflight(*keeping_logs, CUDA_VISIBLE_DEVICES=visible[-1])
     assert_passed(run, ranks=1)
     assert not run.warnings()
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_every_layer_with_ranks_that_share_a_gpu(preflight, ranks):
-    run = preflight(*AT_ONCE, "--timeout", 40, sharing=ranks)  # also bounds the largest all-reduce
+def test_every_layer_with_ranks_that_share_a_gpu(preflight, keeping_logs, ranks):
+    run = preflight(*keeping_logs, "--timeout", 40, sharing=ranks)  # also bounds the largest all-reduce
     assert_passed(run, ranks)
     assert "duplicate_gpu" in run.warnings()
     assert run.warnings() <= {"duplicate_gpu", "shm_too_small"}
@@ -119,8 +131,8 @@ def several(visible):
     return len(visible)
 
 
-def test_every_layer_on_every_gpu(preflight, several):
-    run = preflight(*AT_ONCE)
+def test_every_layer_on_every_gpu(preflight, keeping_logs, several):
+    run = preflight(*keeping_logs)
     assert_passed(run, several)
     assert run.warnings() <= {"shm_too_small"}
     assert {"P2P", "SHM"} & set(run.report["transports"])

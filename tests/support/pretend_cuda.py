@@ -27,6 +27,10 @@ def pretend_gpus(cuda, patch=setattr):
     def count():
         return next(n for n in itertools.count() if f"STANDIN_CUDA_DEVICE{n}" not in os.environ)
 
+    def multiply(a, b):
+        """A CPU would need minutes for float16."""
+        return matmul(a.float(), b.float()).half() if a.dtype == torch.float16 else matmul(a, b)
+
     pick, matmul = cuda.pick, torch.Tensor.__matmul__
     properties = SimpleNamespace(name="Pretend GPU", major=9, minor=0, multi_processor_count=132)
     patch(cuda, "visible_count", count)
@@ -35,8 +39,7 @@ def pretend_gpus(cuda, patch=setattr):
         patch(torch.cuda, name, lambda *_: None)
     patch(torch.cuda, "get_device_properties", lambda _: properties)
     patch(torch.cuda, "can_device_access_peer", lambda *_: True)
-    # A CPU would need minutes for float16.
-    patch(torch.Tensor, "__matmul__", lambda a, b: matmul(a.float(), b.float()).to(a.dtype))
+    patch(torch.Tensor, "__matmul__", multiply)
 
 
 def pretend_nccl():
