@@ -96,7 +96,11 @@ def _wrong_networks(scene: say.Scene, paths: Paths) -> Iterator[Finding]:
     """Addresses that show no sign of life, on nodes that are well connected in some other way."""
     answering = _answering(paths)
     dead = [node for node in paths.unreached() if node not in answering and not scene.alone]
-    if nodes := [node for node in dead if node in paths.reaching or (not paths.passed and scene.common_interface)]:
+    # Two nodes that were set up to share a subnet are a broken pair. Any more, and it is a network not meant for this.
+    subnets = {address.subnet for address in paths.address.values()}
+    broken_pair = scene.size == 2 and len(subnets) == 1 and None not in subnets
+    only_elsewhere = not paths.passed and scene.common_interface and not broken_pair
+    if nodes := [node for node in dead if node in paths.reaching or only_elsewhere]:
         yield say.wrong_interface(scene, paths, nodes, paths.take_into(nodes))
 
 

@@ -22,6 +22,7 @@ class Address:
     interface: str
     ip: str  # a link-local one ends in %INDEX, which both backends pass to their peers as it is
     running: bool = True
+    subnet: str | None = None  # None on a bridge, whose subnet is often the machine's own
 
     @property
     def is_loopback(self) -> bool:

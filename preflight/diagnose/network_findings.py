@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from preflight.diagnose.evidence import LayerEvidence
-from preflight.diagnose.network_facts import SETTINGS, Dial, Survey
+from preflight.diagnose.network_facts import SETTINGS, Address, Dial, Survey
 from preflight.diagnose.network_paths import Pair, Paths
 from preflight.hostlist import natural_key
 from preflight.report.model import Finding, Workaround
@@ -146,8 +146,9 @@ def mtu_black_hole(scene: Scene, paths: Paths, dials: Dials) -> Finding:
 
     evidence = [f"a packet of {worst.passed} bytes arrived, and one of {worst.lost} never did"]
     evidence += _by_node([node for node in _ends(dials) if node in paths.address], mtu) + _describe(dials)
+    ports = f"of {name_nodes(nodes)}" if nodes == exclude else where
     advice = [
-        f"Raise the MTU of the switch ports {where} to that of the nodes, "
+        f"Raise the MTU on the switch ports {ports} to that of the nodes, "
         f"or lower the nodes' own: `ip link set {worst.address.interface} mtu {worst.passed}`."
     ]
     links = _links(dials)
@@ -170,6 +171,8 @@ def link_down(scene: Scene, paths: Paths, dials: Dials) -> Finding:
     advice = [f"Check the cables, switch ports, routes and firewall rules {where}."]
     if exclude and exclude != nodes:
         advice.append(f"Either end may be at fault. Leaving out {name_nodes(exclude)} avoids this path.")
+    if (other := scene.common_interface) and all(dial.address.interface != other for dial in dials.values()):
+        evidence.append(f"the nodes do connect over {other}")
     links = _links(dials)
     return scene.finding("link_down", summary, nodes, links=links, exclude=exclude, evidence=evidence, advice=advice)
 
@@ -239,13 +242,19 @@ def _locate(scene: Scene, dials: Dials, exclude: list[str]) -> tuple[list[str], 
 
 
 def _describe(dials: Dials) -> list[str]:
-    """A line for each address that was dialled in vain."""
-    callers: dict[tuple[str, str], list[str]] = defaultdict(list)
+    """Who called whom in vain, with like calls folded."""
+    callers: dict[tuple[str, Address, str], list[str]] = defaultdict(list)
     for (node, peer), dial in dials.items():
         ours = " (that address leads to the caller itself)" if dial.ours_too else ""
-        callers[peer, f"at {dial.address}: {_OUTCOMES[dial.outcome]}{ours}"].append(node)
-    order = sorted(callers, key=lambda key: (-len(callers[key]), natural_key(key[0])))
-    return _few([f"{name_nodes(callers[peer, what])} -> {peer} {what}" for peer, what in order])
+        callers[peer, dial.address, _OUTCOMES[dial.outcome] + ours].append(node)
+    called: dict[tuple[str, str], dict[str, Address]] = defaultdict(dict)
+    for (peer, address, what), nodes in sorted(callers.items(), key=lambda item: -len(item[1])):
+        called[name_nodes(nodes), what][peer] = address
+    lines = []
+    for (who, what), peers in called.items():
+        at = f" at {next(iter(peers.values()))}" if len(peers) == 1 else ""
+        lines.append(f"{who} -> {name_nodes(peers)}{at}: {what}")
+    return _few(lines)
 
 
 def _connecting(scene: Scene, nodes: list[str]) -> list[str]:

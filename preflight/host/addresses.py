@@ -1,5 +1,6 @@
 """This machine's addresses, and the ones that gloo and NCCL will give to their peers."""
 
+import ipaddress
 import os
 import re
 import socket
@@ -21,7 +22,7 @@ def local() -> list[Address]:
     """Every address, with IPv4 before IPv6 on each interface."""
     stats = psutil.net_if_stats()
     return [
-        Address(name, _with_index(entry.address), name not in stats or stats[name].isup)
+        Address(name, _with_index(entry.address), name not in stats or stats[name].isup, _subnet(name, entry))
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
         if entry.family in (socket.AF_INET, socket.AF_INET6)
@@ -65,7 +66,8 @@ def nccl_choice(library: str | None) -> Choice:
     elif len(settings.get(SETTINGS["nccl"], "")) > 1:
         choice = Choice([], "setting", settings[SETTINGS["nccl"]])
     if "error" in answer:
-        if match := _NO_INTERFACE.search(answer["error"]):
+        # torch passes on only the error's number.
+        if match := _NO_INTERFACE.search(answer["error"] if library else nccl_oracle.ask(None, log=True)["log"]):
             choice.missing = f"NCCL says: {match[0]}"
         else:
             choice.unknown = answer["error"]
@@ -145,6 +147,13 @@ def _with_index(ip: str) -> str:
         return f"{bare}%{socket.if_nametoindex(interface)}" if scoped else bare
     except OSError:  # the interface has just gone
         return f"{bare}%0"
+
+
+def _subnet(interface: str, entry: Any) -> str | None:
+    if not entry.netmask or "%" in entry.address or os.path.isdir(f"/sys/class/net/{interface}/bridge"):
+        return None
+    prefix = int(ipaddress.ip_address(entry.netmask)).bit_count()
+    return str(ipaddress.ip_interface(f"{entry.address}/{prefix}").network)
 
 
 def _find(ip: str, addresses: list[Address]) -> Address:

@@ -172,6 +172,7 @@ def _socket(family: socket.AddressFamily) -> socket.socket:
     line = socket.socket(family)
     line.setblocking(False)
     line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    line.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # or its TIME_WAIT could hold the job's own port
     return line
 
 

@@ -27,11 +27,15 @@ _ASK_THROUGH_TORCH = """
 import ctypes, os, sys, types
 from preflight.host import addresses
 nccl, unique_id = ctypes.CDLL(sys.argv[1]), ctypes.create_string_buffer(128)
-inside = types.SimpleNamespace(unique_id=lambda: (nccl.ncclGetUniqueId(unique_id), unique_id.raw)[1])
+def ask():
+    assert nccl.ncclGetUniqueId(unique_id) == 0
+    return unique_id.raw
+inside = types.SimpleNamespace(unique_id=ask)
 sys.modules["torch"] = types.SimpleNamespace(cuda=types.SimpleNamespace(nccl=inside))
-for name in ("=eth0", "=eth1"):
+for name in ("=eth0", "=eth1", "=ib0"):
     os.environ["NCCL_SOCKET_IFNAME"] = name
-    print(addresses.nccl_choice(None).addresses[0].interface)
+    choice = addresses.nccl_choice(None)
+    print(choice.missing or choice.addresses[0].interface)
 """
 
 _COMPARE_WITH_GLOO = """
@@ -104,7 +108,11 @@ def test_a_library_that_cannot_be_asked_is_unknown_and_not_missing(lab, tmp_path
 
 
 def test_an_nccl_inside_torch_is_asked_in_a_fork_and_left_undecided(lab, libnccl):
-    assert python(lab, _ASK_THROUGH_TORCH, libnccl).split() == ["eth0", "eth1"]
+    assert python(lab, _ASK_THROUGH_TORCH, libnccl).splitlines() == [
+        "eth0",
+        "eth1",
+        "NCCL says: no socket interface found",
+    ]
 
 
 def test_nccl_ignores_a_loopback_name_and_docker0(lab, libnccl):

@@ -145,3 +145,17 @@ def test_a_network_that_joins_nobody_is_the_wrong_interface(make_lab):
         lab.ip(node, "route flush dev ib0")
     finding = failure(survey(lab, env={GLOO: "ib0"}))
     assert (*charge(finding), finding.workaround.env) == ("wrong_interface", lab.nodes, [], {GLOO: "eth0"})
+
+
+def test_two_nodes_tell_a_cut_link_from_a_bridge_that_leads_nowhere(make_lab):
+    lab = make_lab(2)
+    lab.add_network("eth1", 1)
+    for number, node in enumerate(lab.nodes, 1):
+        lab.ip(node, "link add br0 up type bridge", f"address add 198.19.0.{number}/24 dev br0")
+        lab.ip(node, "link add tap0 up master br0 type veth peer name tap1", "link set tap1 up")
+    lab.partition("node1", "node2")
+    cut = failure(survey(lab))
+    assert charge(cut) == ("link_down", lab.nodes, ["node2"])
+    assert "the nodes do connect over eth1" in cut.evidence
+    bridge = failure(survey(lab, env={GLOO: "br0"}))
+    assert (*charge(bridge), bridge.workaround.env) == ("wrong_interface", lab.nodes, [], {GLOO: "eth1"})
