@@ -13,17 +13,16 @@
 
 verdict=$(mktemp) || exit
 trap 'rm "$verdict"' EXIT
-srun preflight "$@" | tee "$verdict"
+srun --kill-on-bad-exit=0 --wait=0 preflight "$@" | tee "$verdict"
 status=${PIPESTATUS[0]}
-((status != 0)) || exit 0
 
-sed -n 's/^[ 0-9:]*preflight: exclude=\([^ ]*\) reason=/\1 /p' "$verdict" | sort -u | while read -r nodes reason; do
-    if [[ $DRAIN != yes ]]; then
-        echo "drain: with DRAIN=yes, this would drain $nodes"
-    elif scontrol update NodeName="$nodes" State=DRAIN Reason="preflight: $reason"; then
-        echo "drain: drained $nodes; undo with: scontrol update NodeName=$nodes State=RESUME"
-    else
-        echo "drain: could not drain $nodes"
-    fi
-done
+# Only the first such line: each end of a lost link may name the other, and one of them is enough.
+read -r nodes reason < <(sed -n 's/^[ 0-9:]*preflight: exclude=\([^ ]*\) reason=/\1 /p' "$verdict")
+if [[ ! $nodes ]]; then
+    echo "drain: the check names no node to drain"
+elif [[ $DRAIN != yes ]]; then
+    echo "drain: with DRAIN=yes, this would drain $nodes"
+elif scontrol update NodeName="$nodes" State=DRAIN Reason="preflight: $reason"; then
+    echo "drain: drained $nodes; undo with: scontrol update NodeName=$nodes State=RESUME"
+fi
 exit "$status"

@@ -12,13 +12,13 @@
 
 : "${1:?name the training script: sbatch gate.sbatch train.py}"
 
-launch=(srun --kill-on-bad-exit=1)
+container=()
 # In a container, which needs preflight installed beside its torch:
-# launch+=(--container-image=IMAGE --container-mounts="$PWD:$PWD" --container-workdir="$PWD") # pyxis
-# launch+=(apptainer exec --nv IMAGE.sif) # Apptainer
+# container=(--container-image=IMAGE --container-mounts="$PWD:$PWD" --container-workdir="$PWD") # pyxis
+# container=(apptainer exec --nv IMAGE.sif) # Apptainer
 
 # preflight tests this very torchrun line, and then becomes it.
-"${launch[@]}" preflight -- torchrun \
+srun --kill-on-bad-exit=1 "${container[@]}" preflight -- torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" \
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$(hostname):$((20000 + SLURM_JOB_ID % 10000))" \
     "$@"

@@ -21,7 +21,7 @@ output=$(timeout --kill-after=5 50 env -i PATH="$PATH" SLURMD_NODENAME="$node" \
     ${CUDA_VISIBLE_DEVICES:+"CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES"} \
     "$PREFLIGHT" --skip ddp,fsdp2 --timeout 30 --diagnose 0 --out "$LOGS/$node" 2>&1)
 status=$?
-echo "$(date -Is) status $status: ${output##*$'\n'}" >>"$LOGS/$node.log"
+echo "$(date -Is) status $status: $(grep -E '^(PASS|INTERRUPTED|preflight:) ' <<<"$output")" >>"$LOGS/$node.log"
 
 reason=$(sed -En "s/^preflight: exit 1, (($DRAIN_ON): .*)/\1/p" <<<"$output")
 [[ $DRAIN == yes && $reason ]] || exit 0

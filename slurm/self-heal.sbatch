@@ -15,7 +15,7 @@
 : "${1:?name the training script: sbatch self-heal.sbatch train.py}"
 : "${MAX_REQUEUES:=3}" # Slurm's count includes restarts after preemption
 
-launch=(srun --kill-on-bad-exit=1) # gate.sbatch shows what to add for a container
+container=() # gate.sbatch has the words for pyxis and Apptainer
 torchrun=(torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}"
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$(hostname):$((20000 + SLURM_JOB_ID % 10000))")
 
@@ -42,17 +42,18 @@ requeue_without() {
 }
 
 # The check is a step of its own, so nothing that the training script prints or returns is taken for a verdict.
+# It goes on when a node's task dies, so that the others can name that node.
 verdict=$(mktemp) || exit
-"${launch[@]}" preflight -- "${torchrun[@]}" | tee "$verdict"
+srun --kill-on-bad-exit=0 --wait=0 "${container[@]}" preflight -- "${torchrun[@]}" | tee "$verdict"
 status=${PIPESTATUS[0]}
-bad_nodes=$(sed -n 's/^[ 0-9:]*preflight: exclude=\([^ ]*\) reason=.*/\1/p' "$verdict" | sort -u | paste -sd,)
+bad_nodes=$(sed -n 's/^[ 0-9:]*preflight: exclude=\([^ ]*\) reason=.*/\1/p' "$verdict" | head -n 1)
 rm "$verdict"
 
-# preflight prints that line exactly when it exits 3. srun's own status may be that of a task that it killed.
+# preflight prints that line exactly when it exits 3. srun's own status may be that of a task that died.
 if ((status != 0)); then
     [[ $bad_nodes ]] && requeue_without "$bad_nodes"
     echo "self-heal: stopping, since the check names no node to leave out"
     exit "$status"
 fi
 
-"${launch[@]}" "${torchrun[@]}" "$@"
+srun --kill-on-bad-exit=1 "${container[@]}" "${torchrun[@]}" "$@"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from preflight.paths import SLURM
+from tests.support import runs
 from tests.support.lab import HEAD
 
 _ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL")
@@ -26,12 +27,14 @@ class Job:
 def run_job(lab, folder: Path, template: str, *arguments, sbatch=(), env=None, seconds=300) -> Job:
     """Runs it in `folder`. Programs in `folder`/bin come first on its PATH, and then this Python's."""
     settings = {
+        **runs.environment(),
+        "SLURM_CONF": lab.folder / "slurm.conf",
         "PATH": f"{folder}/bin:{Path(sys.executable).parent}:/usr/bin:/bin",
         "XDG_STATE_HOME": folder,
         **(env or {}),
     }
     submit = ["sbatch", "--parsable", f"--chdir={folder}", *sbatch, SLURM / template, *arguments]
-    job = lab.run(HEAD, ["env", *(f"{name}={value}" for name, value in settings.items()), *submit]).strip()
+    job = lab.run(HEAD, ["env", "-i", *(f"{name}={value}" for name, value in settings.items()), *submit]).strip()
     deadline = time.monotonic() + seconds
     while True:
         facts = dict(re.findall(r"(\w+)=(\S*)", lab.run(HEAD, ["scontrol", "show", "job", job])))
@@ -47,3 +50,12 @@ def drained(lab) -> dict[str, str]:
     """Each drained node, with the reason."""
     lines = lab.run(HEAD, ["sinfo", "--noheader", "--Node", "--states=drain", "--format=%N %E"]).splitlines()
     return dict(line.split(maxsplit=1) for line in lines)
+
+
+def health_check(folder: Path, program: Path, drain: str) -> Path:
+    """health-check.sh as an admin would edit it."""
+    text = (SLURM / "health-check.sh").read_text().replace("/opt/preflight/bin/preflight", str(program))
+    path = folder / "health-check.sh"
+    path.write_text(text.replace("/var/log/preflight", f"{folder}/logs").replace("DRAIN=no\n", f"DRAIN={drain}\n"))
+    path.chmod(0o755)
+    return path

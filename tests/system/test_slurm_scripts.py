@@ -14,7 +14,7 @@ from preflight.diagnose.causes import CAUSES
 from preflight.hostlist import expand
 from preflight.paths import SLURM
 from tests.support.lab import HEAD
-from tests.support.slurm_jobs import drained, run_job
+from tests.support.slurm_jobs import drained, health_check, run_job
 
 BLAME_THE_LAST_NODE = """
 [ "$SLURM_NODEID" = 0 ] && echo "preflight: exclude=$(scontrol show hostnames | tail -n 1) reason=link_down: $REASON"
@@ -98,6 +98,13 @@ def test_draining_is_opt_in_and_the_reason_stays_text(make_lab, tmp_path, stand_
     assert drained(lab) == {"node2": f"preflight: link_down: {reason}"}
 
 
+def test_when_both_ends_of_a_link_blame_each_other_one_is_drained(make_lab, tmp_path, stand_in):
+    lab = make_lab(2, slurm=True)
+    stand_in("preflight", 'echo "preflight: exclude=node$((2 - SLURM_NODEID)) reason=link_down: cut"; exit 3')
+    run_job(lab, tmp_path, "drain.sbatch", sbatch=["--nodelist=node[1-2]"], env={"DRAIN": "yes"})
+    assert len(drained(lab)) == 1
+
+
 def test_the_acceptance_step_outlives_a_task_and_a_node(make_lab, tmp_path, stand_in):
     """Even where the site's defaults would end it."""
     lab = make_lab(3, slurm=True)
@@ -111,15 +118,6 @@ def test_the_acceptance_step_outlives_a_task_and_a_node(make_lab, tmp_path, stan
     site = {"SLURM_KILL_BAD_EXIT": 1, "SLURM_WAIT": 1}
     job = run_job(lab, tmp_path, "accept.sbatch", "--soak", "1m", sbatch=["--nodelist=node[1-3]"], env=site)
     assert "outlived them: accept --out acceptance-1 --soak 1m" in job.output
-
-
-def health_check(folder, program, drain):
-    """The file as an admin would edit it."""
-    text = (SLURM / "health-check.sh").read_text().replace("/opt/preflight/bin/preflight", str(program))
-    path = folder / "health-check.sh"
-    path.write_text(text.replace("/var/log/preflight", f"{folder}/logs").replace("DRAIN=no\n", f"DRAIN={drain}\n"))
-    path.chmod(0o755)
-    return path
 
 
 def test_the_health_check_drains_only_when_told_to_and_only_for_hardware(make_lab, tmp_path, stand_in):
