@@ -8,6 +8,7 @@ if __name__ == "__main__":
 import itertools
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -47,7 +48,7 @@ def probe(ctx: Context) -> None:
     reference = randomize(Model(ctx.device), seed=0)
 
     with ctx.step("verify parameters and copy rank 0's"):
-        ddp = DistributedDataParallel(model, bucket_cap_mb=BUCKET_MB)
+        ddp = DistributedDataParallel(model, process_group=group_for_ddp(ctx), bucket_cap_mb=BUCKET_MB)
         compare("initial value", model.state_dict(), reference.state_dict())
 
     # The all-reduce would spread one rank's bad arithmetic to all. Before it, that rank is still alone.
@@ -68,6 +69,20 @@ def probe(ctx: Context) -> None:
                 each.step()
             compare("value", model.state_dict(), reference.state_dict())
     ctx.summarize(f"{STEPS} steps match a one-process reference")
+
+
+def group_for_ddp(ctx: Context) -> dist.ProcessGroup | None:
+    """The default group, unless DETAIL has wrapped it: DDP's logger (logger.cpp) takes the wrapper for a gloo group."""
+    if ctx.backend != "gloo" or dist.get_debug_level() != dist.DebugLevel.DETAIL:
+        return None
+    ctx.warn(
+        "on gloo, a bug in torch can crash DDP's constructor under TORCH_DISTRIBUTED_DEBUG=DETAIL (2.13 does), "
+        "so this layer ran without DETAIL's checks. Use INFO for a DDP job on gloo"
+    )
+    dist.set_debug_level(dist.DebugLevel.INFO)
+    group = dist.new_group(timeout=ctx.torch_timeout)
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    return group
 
 
 def gradients(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -12,8 +12,7 @@ from preflight.report.model import EXIT_USAGE
 from preflight.runner.output import Folder, new_run
 
 _START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
-    "from preflight.cli.main import main; sys.exit(main())"
+    "import json, sys; sys.path[:] = json.loads(sys.argv.pop());from preflight.cli.main import main; sys.exit(main())"
 )
 
 

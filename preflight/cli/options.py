@@ -1,7 +1,6 @@
 """The options of a run, from the command line and from PREFLIGHT_* variables."""
 
 import argparse
-import ast
 import difflib
 import math
 import os
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from preflight.cli.parser import Parser
+from preflight.cli.probe_file import check_probe
 from preflight.diagnose.causes import CAUSES
 from preflight.diagnose.policy import Policy
 from preflight.errors import UsageError
@@ -119,7 +119,7 @@ def _from_variable(parser: Parser, name: str, text: str) -> Any:
 def to_options(parsed: argparse.Namespace) -> Options:
     layers = list(BUILT_IN)
     for path in dict.fromkeys(parsed.probe or ()):
-        _check_probe(path)
+        check_probe(path)
         if path.stem in (layer.name for layer in (*layers, POSTMORTEM)):
             raise UsageError(f"there is a layer {path.stem!r} already: rename the probe {path}")
         layers.append(Layer(path.stem, path))
@@ -138,20 +138,3 @@ def to_options(parsed: argparse.Namespace) -> Options:
         diagnose=parsed.diagnose,
         tries=tuple(getattr(parsed, "try") or ()),
     )
-
-
-def _check_probe(path: Path) -> None:
-    """Finds what is wrong with a probe file without running it."""
-    try:
-        tree = ast.parse(path.read_bytes(), str(path))
-    except OSError as error:
-        raise UsageError(f"cannot read the probe {path}: {error.strerror}") from None
-    except (SyntaxError, ValueError) as error:
-        raise UsageError(f"the probe {path} is not valid Python: {error}") from None
-    for node in ast.walk(tree):
-        if isinstance(node, ast.AsyncFunctionDef) and node.name == "probe":
-            raise UsageError(f"the probe {path} must define probe(ctx) as a plain function, not an async one")
-        bound = getattr(node, "asname", None) or getattr(node, "name", None) or getattr(node, "id", None)
-        if bound in ("probe", "*"):
-            return
-    raise UsageError(f"the probe {path} does not define probe(ctx)")

@@ -21,7 +21,13 @@ _MPI_VARIABLES = (  # rank, size, local rank, local size
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
 # Without these, a process is in no job.
-RANK_VARIABLES = {"RANK", "LOCAL_RANK", "SLURM_PROCID", "SLURM_LOCALID", *(name for row in _MPI_VARIABLES for name in row)}
+RANK_VARIABLES = {
+    "RANK",
+    "LOCAL_RANK",
+    "SLURM_PROCID",
+    "SLURM_LOCALID",
+    *(name for row in _MPI_VARIABLES for name in row),
+}
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """Short jobs that a supervisor has done in a fork, because they need torch or may crash."""
 
 import contextlib
+import os
 import resource
 import signal
+import socket
+import struct
 
 import torch.distributed as dist
 
@@ -19,12 +22,20 @@ def host_store(channel: Channel, port: int, marks: dict[str, str]) -> None:
     except RuntimeError as error:
         channel.send({"event": "answer", "error": str(error).partition("\n")[0]})
         return
+    _leave_no_time_wait()
     for key, value in marks.items():
         store.set(key, value)
         store.get(key)  # `set` does not wait
     channel.send({"event": "answer", "port": store.port})
     while True:
         signal.pause()
+
+
+def _leave_no_time_wait() -> None:
+    """So that the job can bind the port at once. Connections inherit this from the listener, which torch hides."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as each:
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 def count_gpus(channel: Channel) -> None:

@@ -110,5 +110,5 @@ async def _try(address: str, port: int, endpoint: Endpoint, seconds: float) -> t
             return store, (owner or b"").decode(errors="replace")
     except StoreLost:
         pass
-    store.reset()
+    store.close()
     return "stranger"

@@ -79,14 +79,6 @@ class Store:
         self._flush()
         self._writer.close()
 
-    def reset(self) -> None:
-        """Closes without leaving the server's port in TIME_WAIT."""
-        if not self._writer.is_closing():
-            self._writer.get_extra_info("socket").setsockopt(
-                socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
-            )
-        self._writer.transport.abort()
-
     def _send(self, request: bytes) -> None:
         """Requests made in one turn of the event loop leave in one write."""
         if not self._unsent:

@@ -161,8 +161,7 @@ class _Supervisor:
             await asyncio.wait_for(following, 6)
         if failure := self._report.failure:
             output.tell_launcher(text.finding_lines(failure))
-        store.reset()
-        meeting.store.reset()
+        store.close()
         if meeting.host:
             await meeting.host.kill(5)
         return Ending(self._report.exit_code, self._gate and self._report.exit_code == 0)
@@ -176,7 +175,6 @@ class _Supervisor:
         if self._gate and verdict.exit_code == 0:
             with contextlib.suppress(StoreLost):  # the job must not meet our store, so wait for it to close
                 await store.wait_for("preflight/never", 30 + self._job.count / 1000)
-            store.reset()
         return Ending(verdict.exit_code, self._gate and verdict.exit_code == 0)
 
     def _pass_on(self, verdict: Verdict, welcome: dict[str, Any]) -> None:

@@ -82,7 +82,9 @@ def test_srun_torchrun_passes(make_lab, out):
 def test_the_suite_passes_over_ipv6(make_lab, out):
     lab = make_lab(2, ipv6=True)
 
-    results = run_on_hosts(lab, lambda node: [*PREFLIGHT, "--only", "broadcast,network", "--out", out, "--", *c10d_torchrun(lab)])
+    results = run_on_hosts(
+        lab, lambda node: [*PREFLIGHT, "--only", "broadcast,network", "--out", out, "--", *c10d_torchrun(lab)]
+    )
 
     assert [result.code for result in results.values()] == [0, 0], results["node1"].output
 
@@ -119,7 +121,9 @@ def start_and_pause(make_lab, start, tmp_path, out, hosts):
         "    with ctx.step('reduce'): dist.all_reduce(torch.ones(2**18))\n"
     )
     options = ["--probe", probe, "--only", "network,midway", "--timeout", 6]
-    processes = {node: start(lab.command(node, list(map(str, by_hand(lab, out, node, *options))))) for node in lab.nodes}
+    processes = {
+        node: start(lab.command(node, list(map(str, by_hand(lab, out, node, *options))))) for node in lab.nodes
+    }
     wait_for(lambda: len(list(tmp_path.glob("in?"))) == hosts, what="the probe to start")
     return lab, processes, (tmp_path / "go").touch
 

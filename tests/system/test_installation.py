@@ -57,7 +57,9 @@ def test_a_git_url_installs_a_command_that_runs_elsewhere(clone, tmp_path, out):
 
 
 def test_the_wheel_has_one_package_and_never_moves_torch(clone, tmp_path):
-    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, clone], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, clone], check=True, capture_output=True
+    )
 
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         names = set(wheel.namelist())

@@ -71,7 +71,8 @@ def test_torchs_detailed_debug_mode_works(out):
     result = run([*PREFLIGHT, "--ranks", 3, "--out", out], {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"})
 
     assert result.code == 0, result.output
-    assert statuses(read_report(out)) == dict.fromkeys(LAYERS, "pass")
+    assert statuses(read_report(out)) == dict.fromkeys(LAYERS, "pass") | {"ddp": "warn"}
+    assert "a bug in torch can crash DDP's constructor" in result.stdout
 
 
 def test_no_probe_relies_on_the_default_device(tmp_path, out):
@@ -103,7 +104,17 @@ def test_no_probe_relies_on_the_default_device(tmp_path, out):
     "launcher",
     [
         [*TORCHRUN, "--standalone", "--nproc-per-node", 2, "-m", "preflight"],
-        [sys.executable, "-m", "torch.distributed.launch", "--nproc_per_node", 2, "--master_port", None, "-m", "preflight"],
+        [
+            sys.executable,
+            "-m",
+            "torch.distributed.launch",
+            "--nproc_per_node",
+            2,
+            "--master_port",
+            None,
+            "-m",
+            "preflight",
+        ],
         ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo", "-np", 2, *PREFLIGHT],
     ],
     ids=["standalone", "launch", "mpirun"],
@@ -162,7 +173,12 @@ def test_a_users_probe_records_and_warns_and_leaks_no_secret(tmp_path, out):
             "if ctx.rank: ctx.warn('\\x1b[2Jtoken ' + os.environ['HF_TOKEN'])",
         ],
     )
-    env = {"HF_TOKEN": "hf_hushhushhush", "NCCL_PLUGIN_SECRET": "quite-private", "NCCL_PROTO": "Simple", "OTHER": "unlisted"}
+    env = {
+        "HF_TOKEN": "hf_hushhushhush",
+        "NCCL_PLUGIN_SECRET": "quite-private",
+        "NCCL_PROTO": "Simple",
+        "OTHER": "unlisted",
+    }
     arguments = [*PREFLIGHT, "--probe", probe, "--only", "mine", "--diagnose", 0, "--out", out]
 
     result = run(arguments, env)
@@ -265,7 +281,9 @@ def test_a_killed_supervisor_leaves_no_process_and_no_old_verdict(start, tmp_pat
 @pytest.mark.parametrize("victim", [0, 1])
 def test_under_torchrun_a_killed_rank_is_no_interruption(start, tmp_path, out, victim):
     """torchrun answers the death with SIGTERM for the others."""
-    process = start_a_long_probe(start, tmp_path, out, [*TORCHRUN, "--standalone", "--nproc-per-node", 2, "-m", "preflight"])
+    process = start_a_long_probe(
+        start, tmp_path, out, [*TORCHRUN, "--standalone", "--nproc-per-node", 2, "-m", "preflight"]
+    )
 
     next(each for each in psutil.Process(process.pid).children() if each.environ()["RANK"] == str(victim)).kill()
     process.wait()

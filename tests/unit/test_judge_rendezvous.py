@@ -1,0 +1,82 @@
+import pytest
+
+from preflight.diagnose import all_reduce, rendezvous
+from preflight.diagnose.rendezvous import Arrival
+from preflight.runner.seats import pack_layout, unpack_layout
+from tests.support.evidence import layer
+
+SLURM = {"node1": 1, "node2": 1, "node3": 1, "node4": 1}
+
+
+def came(*indices, count=4, ranks=2):
+    return [Arrival(f"s{index}", f"node{index + 1}", index, count, ranks) for index in indices]
+
+
+def named(arrivals, expected=SLURM, fewest=4):
+    findings = rendezvous.judge_roll(arrivals, fewest, expected, "node1:29500", 120)
+    return [(each.cause, each.ranks, each.nodes, each.exclude) for each in findings]
+
+
+def test_a_full_roll_passes_also_with_uneven_nodes():
+    arrivals = came(0, 1, 2) + came(3, ranks=1)
+    assert named(arrivals) == []
+    assert list(rendezvous.number_ranks(arrivals).values()) == [range(2), range(2, 4), range(4, 6), range(6, 7)]
+
+
+def test_the_absent_are_named_by_rank_and_under_slurm_by_node():
+    assert named(came(0, 1, 3)) == [("missing_ranks", [4, 5], ["node3"], ["node3"])]
+    assert named(came(0, 1, 3), expected={}) == [("missing_ranks", [4, 5], [], [])]
+
+
+def test_when_nobody_reaches_the_lead_nobody_is_excluded():
+    assert named(came(0))[0][3] == []
+
+
+def test_a_command_that_wants_more_nodes_than_srun_started_is_told_so():
+    (finding,) = rendezvous.judge_roll(came(0, 1), 4, {"node1": 1, "node2": 1}, "node1:29500", 120)
+    assert "srun started 2 tasks, but the command asks for 4 nodes" in finding.evidence
+    assert finding.exclude == []
+
+
+def test_the_minority_on_the_size_is_the_culprit():
+    assert named(came(0, 1, 2) + came(3, count=5)) == [("world_size_mismatch", [6, 7], ["node4"], [])]
+
+
+def test_c10d_numbers_nodes_by_name():
+    arrivals = [Arrival(name, name, None, 2, c10d_address=f"{name}.site") for name in ("b", "a")]
+    assert rendezvous.number_ranks(arrivals) == {"a": range(1), "b": range(1, 2)}
+
+
+@pytest.mark.parametrize(
+    ("contact", "causes"),
+    [
+        ("open", []),
+        ("silent", ["blocked_ports"]),
+        ("loopback", ["loopback_hostname"]),
+        ("unresolvable", ["master_unresolvable"]),
+    ],
+)
+def test_c10ds_second_store(contact, causes):
+    findings = rendezvous.judge_second_store(came(0)[0], {"node1": "open", "node2": contact})
+    assert [finding.cause for finding in findings] == causes
+
+
+@pytest.mark.parametrize("order", [lambda rank: rank // 8, lambda rank: rank % 2048], ids=["block", "cyclic"])
+def test_the_layout_of_a_large_job_is_small(order):
+    packed = pack_layout([order(rank) for rank in range(16384)])
+    assert len(packed) < 500
+    assert unpack_layout(packed)[5] == [rank for rank in range(16384) if order(rank) == 5]
+
+
+def test_bandwidth_is_as_nccl_tests_defines_it():
+    def timed(seconds):
+        return {
+            "records": {
+                "timings": [
+                    {"collective": "all_reduce", "scope": "job", "bytes": 10**9, "seconds": seconds, "ranks": 4}
+                ]
+            }
+        }
+
+    (row,) = all_reduce.bandwidths(layer(timed(0.4), timed(0.6), timed(0.5), timed(0.5)))
+    assert (row.seconds, row.algbw_gbps, row.busbw_gbps) == pytest.approx((0.5, 2, 3))

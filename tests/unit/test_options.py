@@ -1,0 +1,112 @@
+import pytest
+
+from preflight.cli import options
+from preflight.cli.parser import Parser
+from preflight.errors import UsageError
+
+
+def parse(line="", **environ):
+    parser = Parser("preflight", "")
+    options.add_run_options(parser)
+    return options.to_options(options.parse(parser, line.split(), environ))
+
+
+def chosen(line):
+    return " ".join(layer.name for layer in parse(line).chosen_layers)
+
+
+def test_only_adds_what_a_layer_needs():
+    assert chosen("--only ddp") == "rendezvous environment device process_group ddp"
+    assert chosen("--only network") == "rendezvous environment network"
+    assert chosen("--only ddp --skip environment,device") == "rendezvous process_group ddp"
+
+
+def test_skipping_the_group_skips_what_needs_it():
+    assert chosen("--skip process_group") == "rendezvous environment device network"
+    assert parse("--skip process_group").skipped["ddp"] == "needs process_group"
+
+
+def test_a_variable_gives_the_default_and_the_command_line_wins():
+    found = parse("--timeout 7", PREFLIGHT_TIMEOUT="9", PREFLIGHT_JOIN_TIMEOUT="11", PREFLIGHT_STRICT="yes")
+    assert (found.timeout, found.join_timeout, found.policy.strict) == (7, 11, True)
+    found = parse(PREFLIGHT_TRY="A=1 B=^x,y", PREFLIGHT_IGNORE="slow_link,link_down", PREFLIGHT_STRICT="0")
+    assert (found.tries, found.policy.ignore) == ((("A", "1"), ("B", "^x,y")), {"slow_link", "link_down"})
+    assert not found.policy.strict
+
+
+def test_default_deadlines_depend_on_backend_and_size():
+    defaults = parse()
+    assert [defaults.timeout_for("gloo", 8), defaults.timeout_for("nccl", 2), defaults.timeout_for("nccl", 2048)] == [
+        30,
+        90,
+        270,
+    ]
+    assert parse("--timeout 5").timeout_for("nccl", 2048) == 5
+    assert [
+        defaults.diagnose_for("gloo"),
+        defaults.diagnose_for("nccl"),
+        parse("--diagnose 0").diagnose_for("nccl"),
+    ] == [120, 600, 0]
+
+
+def test_the_local_rank_that_some_launchers_pass_is_accepted():
+    assert parse("--local_rank=3") == parse("--local-rank 3") == parse()
+
+
+@pytest.mark.parametrize(
+    ("line", "told"),
+    [
+        ("--timeout 0", "not a number above 0"),
+        ("--timeout nan", "not a number"),
+        ("--diagnose -1", "not a number from 0"),
+        ("--ranks 0", "whole number"),
+        ("--backend mpi", "not auto, nccl or gloo"),
+        ("--only dpp", "no layer 'dpp'"),
+        ("--skip rendezvous", "cannot be skipped"),
+        ("--only ddp --skip process_group", "--only needs process_group"),
+        ("--ignore slowlink", "is it slow_link"),
+        ("--try NCCL_X", "VAR=VALUE"),
+        ("--min-busbw 5 --only ddp", "needs all_reduce"),
+        ("--time 5", "unrecognized"),
+        ("--probe missing.py", "No such file"),
+    ],
+)
+def test_a_bad_option_is_named(line, told):
+    with pytest.raises(UsageError, match=told):
+        parse(line)
+
+
+def test_a_bad_variable_is_named():
+    with pytest.raises(UsageError, match="PREFLIGHT_RANKS"):
+        parse(PREFLIGHT_RANKS="many")
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "told"),
+    [
+        ("mine", b"def probe(ctx:", "not valid Python"),
+        ("mine", b"\0\xff", "not valid Python"),
+        ("mine", b"def check(ctx): pass", "does not define probe"),
+        ("mine", b"async def probe(ctx): pass", "not an async one"),
+        ("mine", b"def probe(ctx): yield", "never run"),
+        ("mine", b"def probe(): pass", "must take one argument"),
+        ("ddp", b"def probe(ctx): pass", "a layer 'ddp' already"),
+    ],
+)
+def test_a_bad_probe_is_refused(tmp_path, name, source, told):
+    (tmp_path / f"{name}.py").write_bytes(source)
+    with pytest.raises(UsageError, match=told):
+        parse(f"--probe {tmp_path}/{name}.py")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        b"\xef\xbb\xbfdef probe(ctx):\r\n    pass\r\n",
+        b"from lib import check as probe",
+        b"def probe(ctx):\n def g(): yield",
+    ],
+)
+def test_a_probe_becomes_the_last_layer(tmp_path, source):
+    (tmp_path / "mine.py").write_bytes(source)
+    assert chosen(f"--probe {tmp_path}/mine.py").endswith("all_reduce mine")
