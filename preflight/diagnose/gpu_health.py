@@ -125,13 +125,13 @@ def _full_width(facts: dict[str, Any]) -> int:
     return min(filter(None, map(facts.get, ("pcie_max_width", "pcie_slot_width"))), default=0)
 
 
-def _width_of_most(like: list[dict[str, Any]]) -> float:
+def _width_of_most(like: list[dict[str, Any]]) -> int:
     """NVML's maximum can be that of a wrong slot, so peers are asked too, if a clear majority of them agree."""
     widths = [_full_width(one) for one in like]
     return usual(widths) if widths.count(usual(widths)) >= 0.75 * len(widths) else 0
 
 
-def _narrow_link(gpu: UsedGpu, of_peers: float) -> str | None:
+def _narrow_link(gpu: UsedGpu, of_peers: int) -> str | None:
     width = max((one.get("pcie_width") or 0 for one in gpu.rounds), default=0)
     if not width or "GeForce" in gpu.model:  # desktop boards share out their lanes by design
         return None
@@ -142,7 +142,7 @@ def _narrow_link(gpu: UsedGpu, of_peers: float) -> str | None:
     return None
 
 
-def _missing_nvlinks(gpu: UsedGpu, of_peers: float) -> str | None:
+def _missing_nvlinks(gpu: UsedGpu, of_peers: int) -> str | None:
     active = gpu.facts.get("nvlinks")
     if active is None or active >= of_peers or gpu.facts.get("mig"):
         return None

@@ -68,6 +68,7 @@ def _note(evidence: LayerEvidence) -> str:
     environments = [evidence.environments.get(node, {}) for node in evidence.nodes]
     names = [_name(one, transports) for one in transports if one + _GPUDIRECT not in transports]
     chosen = next(filter(None, map(is_turned_off, environments)), None) if _SOCKETS in transports else None
+    unaided = "NET/IB" in transports and not any(one.get("peer_memory_module") for one in environments)
     rates = [*_gpu_links(environments), *_network_links(evidence, transports)]
     largest = all_reduce.peak(all_reduce.bandwidths(evidence))
     return (
@@ -75,6 +76,7 @@ def _note(evidence: LayerEvidence) -> str:
         + ", ".join(names)
         + (f", with {chosen} set" if chosen else "")
         + (f". The hardware reports {'; '.join(rates)}." if rates else ".")
+        + (" No nvidia_peermem module is loaded, so GPUDirect depends on DMA-BUF." if unaided else "")
     )
 
 
@@ -87,7 +89,7 @@ def _name(transport: str, transports: list[str]) -> str:
 
 def _gpu_links(environments: list[dict[str, Any]]) -> Iterator[str]:
     gpus = [gpu for environment in environments for gpu in environment.get("gpus") or []]
-    if nvlinks := int(usual(gpu.get("nvlinks") or 0 for gpu in gpus)):
+    if nvlinks := usual(gpu.get("nvlinks") or 0 for gpu in gpus):
         speed = usual(gpu.get("nvlink_mb_per_second") or 0 for gpu in gpus) / 1000
         yield f"{count(nvlinks, 'NVLink')} per GPU" + (f" ({nvlinks * speed:.0f} GB/s each way)" if speed else "")
     generation, width = (usual(gpu.get(key) or 0 for gpu in gpus) for key in ("pcie_max_generation", "pcie_max_width"))

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from preflight.diagnose.evidence import LayerEvidence, RankEvidence
 from preflight.diagnose.gpu_words import name_gpu
@@ -11,6 +11,7 @@ from preflight.report.model import Finding, Gpu
 from preflight.words import name_nodes
 
 _MOST_LINES = 8
+_Number = TypeVar("_Number", int, float)
 
 
 @dataclass(eq=False)
@@ -70,7 +71,7 @@ def first_lines(lines: list[str]) -> list[str]:
     return [*lines[: _MOST_LINES - 1], f"and {len(lines) - _MOST_LINES + 1} more"]
 
 
-def usual(values: Iterable[float]) -> float:
+def usual(values: Iterable[_Number]) -> _Number:
     """The commonest value, and of those the largest, since faults take things away."""
     counts = Counter(values)
     return max(counts, key=lambda value: (counts[value], value), default=0)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from preflight.diagnose.gpu_words import name_gpu
 from preflight.host import cuda_errors, gpus, nvml, pci, sysfs
 from preflight.runner.context import Fault
 from preflight.words import count
@@ -85,9 +86,11 @@ def nccl_host() -> str:
 
 @contextlib.contextmanager
 def errors_explained(device: torch.device | None = None) -> Iterator[None]:
-    """Turns an error from CUDA into a Fault with its cause."""
+    """Turns an error from CUDA into a Fault with its cause, and names the GPU in a Fault that does not."""
     try:
         yield
+    except Fault as fault:
+        raise Fault(fault.cause, f"{name_gpu(describe(device) if device else {})}: {fault}") from fault
     except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
         raise Fault(*cuda_errors.explain(str(error), _circumstances(device))) from error
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from preflight.host import pci
+from preflight.host import pci, sysfs
 
 try:
     import pynvml
@@ -196,12 +196,11 @@ class _Gpu:
 
 def _owner(pid: int) -> dict[str, str]:
     """Not its command line, which may hold secrets."""
+    maps = sysfs.text(sysfs.ROOT / f"proc/{pid}/maps")
+    if maps is not None and "libcuda" not in maps:  # in a container the number may be the host's, and mean another
+        return {}
     try:
         process = psutil.Process(pid)
-        # In a container the number may be the host's, and belong to another process here.
-        with contextlib.suppress(psutil.AccessDenied):
-            if not any("libcuda" in region.path for region in process.memory_maps()):
-                return {}
         return {"name": process.name(), "user": process.username()}
-    except (psutil.Error, OSError):
+    except psutil.Error:
         return {}

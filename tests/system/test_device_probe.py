@@ -211,7 +211,7 @@ def test_one_wrong_element_is_caught(machine, monkeypatch, backend, dtype):
     monkeypatch.setattr(torch.Tensor, "__matmul__", faulty)
     (rank,) = machine.run(1, backend).ranks
     assert rank.cause == "wrong_result"
-    assert " matmul: 1 of " in rank.error
+    assert rank.error.startswith("GPU 0000:1a:00.0: float16 matmul: 1 of " if backend == "nccl" else "float32 matmul")
 
 
 def test_every_partial_sum_of_the_full_size_matmul_is_exact_in_float16():
@@ -229,7 +229,7 @@ def test_a_full_gpu_names_who_holds_it(machine, monkeypatch):
     machine.has([server(1)[0] | {"Processes": f"{os.readlink('/proc/self')} {79 * GIB} 1 {GIB // 2}"}])
     (rank,) = machine.run(1).ranks
     assert rank.cause == "gpu_out_of_memory"
-    assert f"user {getpass.getuser()}) holds 79 GiB, process 1" in rank.error
+    assert f"user {getpass.getuser()}) holds 79 GiB, process 1 " in rank.error
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def test_a_healthy_job_gets_one_note_and_no_warning():
     [
         ({"transports": ["NET/IB"]}, (1, 1), "NET/IB without GPUDirect"),
         ({"transports": ["NET/IB", "NET/IB/GDRDMA"]}, (1, 1), "used NET/IB with GPUDirect on some paths."),
+        ({"transports": ["NET/IB"]}, (1, 1), "No nvidia_peermem module"),
         (SOCKETS, (1, 1), "1 x 25 Gb/s eth0 per node (3.12 GB/s each way)"),
         ({}, (2,), "does not show which transports"),
     ],
