@@ -3,6 +3,7 @@
 from typing import Any
 
 from preflight.hostlist import fold
+from preflight.report.acceptance import acceptance_lines
 from preflight.report.model import EXIT_BAD_NODES, Finding, LayerResult, Report
 from preflight.report.trials import experiment_rows
 from preflight.words import count, name_nodes, name_ranks, name_signal, printable, shorten, size
@@ -66,7 +67,7 @@ def verdict_lines(report: Report) -> list[str]:
         lines += ["", *finding_lines(finding, label), *_rows(_environment_rows(report, finding))]
         lines += _rows(experiment_rows(report, finding), longest=None)
     lines += (headline(finding, label) for finding in report.findings[_FULL_FINDINGS:_BRIEF_FINDINGS])
-    return lines + _more(len(report.findings) - _BRIEF_FINDINGS, "failure")
+    return lines + _more(len(report.findings) - _BRIEF_FINDINGS, "failure") + acceptance_lines(report)
 
 
 def closing_lines(report: Report) -> list[str]:
