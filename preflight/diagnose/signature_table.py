@@ -179,8 +179,9 @@ _HINTS = (
     Signature(HINT, "cuda_error", "A CUDA call failed while NCCL looked for features", {
         r"wrap\.cc:\d+ (?:\(\w+\) )?NCCL WARN Cuda failure \W*(?:\d+ \W)?(?:initialization error|invalid argument|named symbol|operation not supp)": "misc/cudawrap.cc:33 NCCL WARN Cuda failure 'initialization error'",
     }, explains=("unknown",)),
-    Signature(HINT, "blocked_ports", "The ranks met, but a socket call failed in NCCL's bootstrap, where they connect to each other", {
+    Signature(HINT, "blocked_ports", "The ranks met, but a socket call failed as NCCL connected them to each other", {
         r"NCCL INFO bootstrap\.cc:\d+ -> 2": "NCCL INFO bootstrap.cc:274 -> 2",
+        r"NCCL INFO transport/net_socket\.cc:\d+ -> 2": "NCCL INFO transport/net_socket.cc:336 -> 2",
     }, "network", "wrong_interface", ("unknown",)),
     Signature(HINT, "ib_fault", "A system call failed in NCCL's RDMA transport", {
         r"NCCL INFO transport/net_ib\S*:\d+ -> 2": "NCCL INFO transport/net_ib.cc:659 -> 2",
@@ -509,7 +510,7 @@ _SYMPTOMS = (
         r"wait timeout after .*torchelastic/(?:assigned_ranks|role_info)": "DistStoreError: wait timeout after 900000ms, keys: /none/torchelastic/assigned_ranks/1",
     }, "rendezvous"),
     Signature(SYMPTOM, "collective_timeout", "A collective timed out", {
-        r"Watchdog caught collective operation timeout": "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=24, OpType=ALLREDUCE, NumelIn=512, NumelOut=512, Timeout(ms)=600000)",
+        r"Watchdog caught ": "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=24, OpType=ALLREDUCE, NumelIn=512, NumelOut=512, Timeout(ms)=600000)",
         r"Caught collective operation timeout": "RuntimeError: [Rank 1] Caught collective operation timeout: WorkNCCL(OpType=BROADCAST, Timeout(ms)=1800000)",
         r"Timeout at NCCL work": "[PG 0 Rank 6] Timeout at NCCL work: 24, last enqueued NCCL work: 24, last completed NCCL work: 23.",
         r"Timed out waiting \d+ms for (?:send|recv) operation": "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 1800000ms for recv operation to complete",

@@ -14,7 +14,7 @@ _MOST = 30_000  # of anything that is kept for each rank
 _GROUP = re.compile(r"\[(?:PG (?:ID \d+ PG GUID )?(\S+(?: \(\S+\))?) )?Rank (\d{1,7})\]")
 # A value counts only with the mark that ends it, since lines get cut off.
 _SEQUENCE = re.compile(r"SeqNum=(\d{1,18}),")
-_OPERATION = re.compile(r"OpType=(\w+),")
+_OPERATION = re.compile(r"OpType=([A-Z_]+(?=,)|[A-Z_]{10,}(?![a-z]))")  # ten letters tell any two apart
 _SIZES = re.compile(r"NumelIn=(\d{1,18}), NumelOut=(\d{1,18}),")
 _OPINION = re.compile(
     r"[Rr]ank (\d{1,7}) (?:has (?:inconsistent )?(\d+) params"

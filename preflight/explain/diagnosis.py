@@ -101,7 +101,7 @@ def of_silence(facts: Facts, stop: Event | None = None) -> Diagnosis | None:
 
 
 def _went_on(facts: Facts, line: Line) -> bool:
-    elsewhere = any(log.trained_from or log.finish_line for file, log in facts.logs.items() if file != line.file)
+    elsewhere = not facts.files_that_trained <= {line.file}
     log = facts.logs[line.file]
     return elsewhere or max(log.progress_line, log.finish_line) > line.number
 

@@ -3,7 +3,8 @@
 import functools
 import signal
 
-from preflight.diagnose.signatures import Kind, Signature
+from preflight.diagnose.signatures import Kind, Signature, search
+from preflight.explain.lines import Line
 from preflight.words import name_signal
 
 _CODE = r"(?P<code>-?\d{1,10})\b"
@@ -55,6 +56,13 @@ NOTICES = {
 }
 # fmt: on
 
+# torchrun's closing summary gives each failed process these three lines.
+SUMMARY = (
+    r"host +: (?P<host>[\w.-]*\w)\.?$",
+    r"rank +: (?P<rank>\d{1,7}) \(local_rank: (?P<local>\d{1,4})\)",
+    rf"exitcode +: {_CODE} \(pid: (?P<pid>\d{{1,9}})\)",
+)
+
 NO_REASON = Signature(Kind.VAGUE, "unknown", "A process failed, and the log does not show its error", {})
 
 _SIGNAL_IN_WORDS = {
@@ -65,6 +73,27 @@ _SIGNAL_IN_WORDS = {
     "Aborted": 6,
     "Killed": 9,
 }
+
+
+class Summaries:
+    """Gathers the entries of torchrun's summaries."""
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[str, str], dict[str, str]] = {}
+
+    def take(self, line: Line) -> dict[str, str] | None:
+        """None for any other line. Otherwise the entry so far, which is whole once it has a "code"."""
+        match = next(filter(None, (search(pattern, line.text) for pattern in SUMMARY)), None)
+        if not match:
+            return None
+        if len(self._open) > 20_000:
+            self._open.clear()
+        entry = self._open.setdefault(line.stream, {})
+        # A field that comes twice means that two nodes' summaries are interleaved, and it could be either's.
+        entry |= {field: "" if field in entry else value for field, value in match.groupdict().items()}
+        if "code" in entry:
+            del self._open[line.stream]
+        return {field: value for field, value in entry.items() if value}
 
 
 def exit_code(said: dict[str, str]) -> int:

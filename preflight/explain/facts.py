@@ -1,7 +1,8 @@
-"""What the logs say, before any judgement."""
+"""What the logs say, and the diagnosis that is built on it."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from preflight.diagnose.signatures import Kind, Signature
 from preflight.explain.lines import Line
@@ -14,7 +15,7 @@ class Event:
     line: Line
     signature: Signature
     order: int  # in the logs as they were read
-    progress: int  # lines of training output before it in its file
+    progress: int  # lines of progress before it in its file
     exception: str = ""  # its type
     stack: list[str] = field(default_factory=list)  # "file:line in function", innermost first
     fatal: bool = False  # a process is known to have died of it
@@ -57,11 +58,14 @@ class Setup:
 class Log:
     """One file."""
 
-    progress: int = 0  # lines of training output
-    trained_from: int | None = None  # the first line with a loss or a step number
-    progress_line: int = 0  # the latest of each
+    progress: int = 0  # lines with a loss, a step number or a bar that has moved
+    bar: str = ""  # the count on the latest progress bar
+    # Line numbers, or 0:
+    trained_from: int = 0  # the first and the latest with a loss or a step number
+    trained_until: int = 0
+    progress_line: int = 0
     finish_line: int = 0
-    nccl_line: int = 0
+    nccl_line: int = 0  # the latest step in setting up NCCL
     last: Line | None = None
 
 
@@ -85,6 +89,14 @@ class Facts:
     opinions: dict[int, str] = field(default_factory=dict)  # by rank, where torch found that ranks disagree
     nccl_warning: Line | None = None  # the first
     notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def files_that_trained(self) -> set[str]:
+        return {file for file, log in self.logs.items() if log.trained_from or log.finish_line}
+
+    @cached_property
+    def any_exit(self) -> bool:
+        return any(event.exit_code for event in self.events)
 
 
 @dataclass(eq=False)

@@ -38,6 +38,7 @@ _RANK_IN_FILE_NAME = re.compile(r"(?<!node)(?<!local)(?<!node_)(?<!local_)rank[-
 _NEW_MESSAGE = re.compile(
     r"(?=\[rank\d+\]:|(?<!\]:)\[[EWI]\d{0,4} [\w:. ]+\.[ch]pp:\d+\]|(?:WARNING|ERROR):torch\.|slurmstepd: |srun: )"
 )
+_STARTS_A_LINE = re.compile(r'\s*(?:Traceback |File "|[\w.]+Error:|[\w.-]+:\d+:\d+ \[|[EWI]\d{4} |\[\d{4}-|\[rank\d)')
 
 
 @dataclass
@@ -89,21 +90,25 @@ def parse(file: str, number: int, raw: bytes) -> Iterator[Line]:
 
 def unwrap(block: bytes) -> bytes:
     """Rejoins lines that a terminal broke at its edge. Blank lines make up for them, so numbers still hold."""
-    lines = block.split(b"\n")
-    widths = [len(line.decode(errors="replace")) for line in lines]
-    widest = max(widths)
-    endings = collections.Counter(
-        re.sub(rb"\d", b"", line[-16:]) for line, width in zip(lines, widths, strict=True) if width == widest
-    )
-    if not 60 <= widest <= 400 or len(endings) < 3:  # the same message from each rank is as wide by itself
+    lines = [printable(line) for line in block.decode(errors="replace").replace("\r\n", "\n").split("\n")]
+    endings = collections.defaultdict(set)
+    for line in map(str.rstrip, lines):
+        endings[len(line)].add(re.sub(r"\d", "", line[-16:]))
+    # The same message from each rank is as wide by itself, so an edge must cut at several different words.
+    edge = next((width for width in sorted(endings)[:-3:-1] if len(endings[width]) >= 3 and 60 <= width <= 400), None)
+    if edge is None:
         return block
+    raw = block.split(b"\n")
+    reaches_edge = [edge in (len(line), len(line.rstrip())) for line in lines]
     for index in reversed(range(len(lines) - 1)):
-        rest = printable(lines[index + 1].decode(errors="replace"))
-        if widths[index] == widest and not _NEW_MESSAGE.match(rest):
-            shared = _prefix_end(rest) if lines[index][:2] == lines[index + 1][:2] else 0
+        rest = lines[index + 1]
+        if reaches_edge[index] and not _NEW_MESSAGE.match(rest):
+            shared = _prefix_end(rest) if lines[index][:2] == rest[:2] else 0
             rest = rest[shared:].removeprefix(" ") if shared else rest
-            lines[index : index + 2] = lines[index].rstrip(b"\r") + rest.encode(), b""
-    return b"\n".join(lines)
+            if not _STARTS_A_LINE.match(rest):
+                lines[index] = lines[index][:edge] + rest
+                raw[index : index + 2] = lines[index].encode(), b""
+    return b"\n".join(raw)
 
 
 def _texts(text: str) -> list[str]:

@@ -7,29 +7,14 @@ from collections.abc import Iterator
 
 from preflight.diagnose.signatures import SIGNATURES, Kind, Signature, leading_text, recognise, search
 from preflight.errors import UsageError
-from preflight.explain import clues, exits, tracebacks
+from preflight.explain import clues, exits, progress, tracebacks
 from preflight.explain.facts import Event, Facts
 from preflight.explain.lines import Line, parse, unwrap
 from preflight.explain.sieve import Sieve
 from preflight.explain.sources import BLOCK_BYTES, NotALog, find_logs, read_blocks
 from preflight.words import count, printable
 
-_TRAINING_WORDS = ("loss", "step", "epoch", "iter", "iteration")
-_TRAINING = re.compile(r"(?i)(?<![a-z])(?:loss|step|epoch|iter|iteration)\W{1,4}\d")
-_PROGRESS_BAR = re.compile(r"\d ?(?:it/s|s/it)")
-_FINISH = re.compile(
-    r"(?i)\b(?:training|run|job|tests?|fine-?tuning) (?:is |has |was )?(?:complete|finished|done|succeeded|passed)"
-    r"|finished (?:training|successfully)|successfully (?:finished|completed)|(?:completed|exits?) successfully"
-    r"|exit(?:ed with| code| status)?(?: code)?[ :=]+0\b|train_runtime|Avg bus bandwidth"
-    r"|(?:^|\] )(?:all )?(?:done|finished|ok)(?:[.!]*$| in \d)"
-)
 _GLUED_EXCEPTION = re.compile(r"(?:Runtime|Value|OS|torch\.[\w.]+)Error: .*")
-# torchrun's closing summary gives each failed process three lines.
-_SUMMARY = (
-    r"host +: (?P<host>[\w.-]*\w)\.?$",
-    r"rank +: (?P<rank>\d{1,7}) \(local_rank: (?P<local>\d{1,4})\)",
-    r"exitcode +: (?P<code>-?\d{1,10}) \(pid: (?P<pid>\d{1,9})\)",
-)
 _MOST_EVENTS = 20_000  # beyond these, only a few more of each signature are kept
 _MOST_LATE_EVENTS = 64
 
@@ -44,6 +29,7 @@ def read(arguments: list[str]) -> Facts:
         for number, raw in sieve.sift(_blocks(path, problems)):
             for line in parse(name, number, raw):
                 reader.take(line)
+        reader.end_file()
         unusable += [f"{name} {problem}" for problem in problems]
     facts = reader.facts
     complaint = "; ".join(unusable[:3]) + (f"; and {count(len(unusable) - 3, 'more file')}" if unusable[3:] else "")
@@ -53,14 +39,13 @@ def read(arguments: list[str]) -> Facts:
         facts.notes.append(complaint)
     if sieve.skimmed:
         facts.notes.append("the logs are huge and hardly repeat, so parts were searched only for common signs of error")
-    facts.all_waits_read = not sieve.thinned("Watchdog caught collective operation timeout")
+    facts.all_waits_read = not sieve.thinned("Watchdog caught ")
     return facts
 
 
 def _texts() -> set[str]:
-    patterns = [*(form for each in SIGNATURES for form in each.forms), *exits.NOTICES, *clues.CLUES, *_SUMMARY]
-    training = [form for word in _TRAINING_WORDS for form in (word, word.title())]
-    return {*map(leading_text, patterns), *tracebacks.TEXTS, *training, "it/s", "s/it"}
+    patterns = [*(form for each in SIGNATURES for form in each.forms), *exits.NOTICES, *clues.CLUES, *exits.SUMMARY]
+    return {*map(leading_text, patterns), *tracebacks.TEXTS, *progress.TEXTS}
 
 
 def _blocks(path: str, problems: list[str]) -> Iterator[bytes]:
@@ -78,7 +63,7 @@ class _Reader:
     def __init__(self) -> None:
         self.facts = Facts()
         self._tracebacks = tracebacks.Tracebacks()
-        self._summaries: dict[tuple[str, str], dict[str, str]] = {}
+        self._summaries = exits.Summaries()
         self._late: Counter[Signature] = Counter()
         self._nccl_error: Line | None = None
         self._notice_of: dict[tuple[str, int], Event] = {}
@@ -88,14 +73,16 @@ class _Reader:
         log.last = line
         in_traceback = self._tracebacks.follow(line)
         if not (self._take_exit(line) or self._take_summary(line) or self._take_message(line, in_traceback)):
-            if training := _TRAINING.search(line.body):
-                log.trained_from = log.trained_from or line.number
-            if training or _PROGRESS_BAR.search(line.body):
-                log.progress, log.progress_line = log.progress + 1, line.number
-            if _FINISH.search(line.body):
-                log.finish_line = line.number
+            progress.take(log, line)
         clues.take(self.facts, line)
         line.trim()
+
+    def end_file(self) -> None:
+        for traceback in self._tracebacks.unfinished():
+            log = self.facts.logs[traceback.first.file]
+            if traceback.uncaught or (log.last and log.last.number - traceback.line_number < 5):
+                event = self._add(traceback.first, tracebacks.CUT_OFF)
+                event.progress = log.progress if log.progress_line < traceback.line_number else 0
 
     def _take_message(self, line: Line, in_traceback: bool) -> bool:
         if line.body.startswith(
@@ -151,20 +138,10 @@ class _Reader:
         return False
 
     def _take_summary(self, line: Line) -> bool:
-        match = (
-            next(filter(None, (search(pattern, line.text) for pattern in _SUMMARY)), None)
-            if " : " in line.text
-            else None
-        )
-        if not match:
-            return False
-        if len(self._summaries) > _MOST_EVENTS:
-            self._summaries.clear()
-        said = self._summaries.setdefault(line.stream, {})
-        said.update(match.groupdict())
-        if "code" in said:
-            self._add_exit(line, self._summaries.pop(line.stream), "torchrun")
-        return True
+        said = self._summaries.take(line)
+        if said and "code" in said:
+            self._add_exit(line, said, "torchrun")
+        return said is not None
 
     def _add_exit(self, line: Line, said: dict[str, str], launcher: str) -> None:
         code = exits.exit_code(said)
@@ -175,7 +152,7 @@ class _Reader:
             line.rank = line.task = None  # the launcher wrote this line, not a rank
         line.pid = int(said["pid"]) if "pid" in said else line.pid
         event = self._notice_of.get((line.file, line.pid or 0))
-        if not event or event.exit_code != code or said.get("local") != str(event.line.local_rank):
+        if not event or event.exit_code != code or said.get("local") not in (None, str(event.line.local_rank)):
             event = self._add(line, exits.meaning(code))
             event.exit_code, event.launcher, event.fatal = code, launcher, True
             if line.pid and len(self._notice_of) < _MOST_EVENTS:

@@ -64,7 +64,7 @@ def _different_calls(facts: Facts, diagnosis: Diagnosis, ranks: dict[int, Wait],
     if len({wait.sequence for wait in waiting.values()}) > 1:
         return False
     for what, camps in (
-        ("collectives", _camps(named, lambda wait: wait.operation)),
+        ("collectives", _camps(named, _operation)),
         ("sizes", _camps(sized, lambda wait: wait.sizes) if not _is_rooted(sized) else []),
     ):
         if len(camps) > 1:
@@ -103,7 +103,8 @@ def _absent(facts: Facts, diagnosis: Diagnosis, ranks: dict[int, Wait], waiting:
     absent = set(range(lowest, highest + 1)) - ranks.keys()
     complained = {event.line.rank for event in facts.events if event.signature.symptom}
     counted = started == highest + 1 - lowest or absent <= facts.ranks
-    if not 0 < len(absent) <= max(1, len(ranks) // 15) or absent & complained or not (counted or len(waiting) >= 3):
+    looks_whole = len(waiting) >= 3 and (highest % 4 == 3 or facts.any_exit)
+    if not 0 < len(absent) <= max(1, len(ranks) // 15) or absent & complained or not (counted or looks_whole):
         return False
     diagnosis.ranks = absent
     wait = next(iter(waiting.values()))
@@ -116,7 +117,7 @@ def _different_counts(facts: Facts, diagnosis: Diagnosis, ranks: dict[int, Wait]
     camps = _camps(waiting, lambda wait: wait.sequence)
     if len(camps) == 1:
         return False
-    if len({wait.operation for wait in waiting.values()} - {None}) > 1:
+    if len(set(map(_operation, waiting.values())) - {""}) > 1:
         _blame_minority(diagnosis, "collective_mismatch", "The ranks wait in different collectives", camps, waiting)
     else:
         _blame_minority(diagnosis, "collective_timeout", "The ranks are out of step", camps, waiting)
@@ -155,6 +156,10 @@ def _blame_minority(
     diagnosis.ranks = set(others) if len(camps[0]) > len(others) else set()
     places = "; ".join(f"{name_ranks(camp)} in {_call(waits[camp[0]])}" for camp in camps[:3])
     diagnosis.revise(cause, f"{what}: {places}", [waits[camp[0]].line for camp in camps[:3]])
+
+
+def _operation(wait: Wait) -> str:
+    return (wait.operation or "")[:10]  # the rest may have been cut off
 
 
 def _is_rooted(waits: dict[int, Wait]) -> bool:

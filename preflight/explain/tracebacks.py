@@ -26,7 +26,7 @@ _EXCEPTION = re.compile(
     r"((?:[a-zA-Z_]\w*\.){0,9}(?:[A-Z]\w{0,60}Error|\w{0,60}Exception|StopIteration|(?<=\.)(?:\w*error|Error|Empty|timeout)))"
     r"(?:\(\w+\))?(?:: ?(.*)|$)"
 )
-_ASIDE = re.compile(r"Exception ignored |Exception in thread |--- Logging error|Error in atexit")
+_ASIDE = re.compile(r"Exception ignored |Exception in thread |--- Logging error|Error in atexit|on exit barrier")
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap", "spawn_main")
 _REACH = 200  # lines; an exception further below belongs to no traceback
 
@@ -40,7 +40,8 @@ _DISTRIBUTED = re.compile(r"Dist(?:Backend|Network|Store)?Error|Rendezvous\w*Err
 _UNRESOLVED = re.compile(r"gaierror|Name or service not known|Temporary failure in name resolution")
 
 USER_EXCEPTION = Signature(Kind.GENERAL, "user_exception", "The job's code raised an exception", {})
-ASIDE = Signature(Kind.HARMLESS, "unknown", "raised in a side thread or while cleaning up; the job went on", {})
+ASIDE = Signature(Kind.HARMLESS, "unknown", "raised in a side thread or while cleaning up", {})
+CUT_OFF = Signature(Kind.VAGUE, "unknown", "The log has a traceback, but not the exception that ends it", {})
 _OF_TORCH = Signature(Kind.VAGUE, "unknown", "torch.distributed failed with an error that preflight does not know", {})
 _NO_NAME = Signature(Kind.FAULT, "master_unresolvable", "The master's name does not resolve", {}, "rendezvous")
 
@@ -53,6 +54,7 @@ class Traceback:
     uncaught: bool = False  # it reaches the program's entry point
     aside: bool = False
     chained: bool = False
+    headed: bool = False  # a stack dump has frames too
     ended: bool = False
 
 
@@ -81,7 +83,8 @@ class Tracebacks:
         frame = _FRAME.search(line.text) if ", line " in line.text else None
         chained = "During handling of the above" in line.text or "was the direct cause of the" in line.text
         aside = bool(_ASIDE.search(line.text))
-        if not (frame or chained or aside or "Traceback (most recent call last)" in line.text):
+        header = "Traceback (most recent call last)" in line.text
+        if not (frame or chained or aside or header):
             return False
         traceback = self._traceback_of(line) if frame else self._open.get(_writer(line))
         if (
@@ -95,6 +98,7 @@ class Tracebacks:
         traceback.line_number = line.number
         traceback.chained |= chained
         traceback.aside |= aside
+        traceback.headed |= header
         if frame:
             traceback.uncaught |= not traceback.frames and frame[3] in _ENTRY_POINTS
             traceback.frames.append(f"{frame[1].rpartition('-packages/')[2][-100:]}:{frame[2]} in {frame[3]}")
@@ -115,6 +119,12 @@ class Tracebacks:
         if line.rank is None and line.local_rank is None and line.stream == traceback.first.stream:
             line.rank, line.local_rank = traceback.first.rank, traceback.first.local_rank
         return Raised(match[1], match[0], traceback)
+
+    def unfinished(self) -> list[Traceback]:
+        """At the end of a file: tracebacks that were cut off, or whose exception has an unusual name."""
+        left = [each for each in self._open.values() if each.headed and not (each.ended or each.aside)]
+        self._open.clear()
+        return left
 
     def _traceback_of(self, line: Line) -> Traceback | None:
         own, latest = self._open.get(_writer(line)), self._latest

@@ -11,6 +11,7 @@ from preflight.diagnose.signatures import Kind
 from preflight.explain.exits import NO_REASON
 from preflight.explain.facts import Event, Facts
 from preflight.explain.identity import same_process
+from preflight.explain.tracebacks import CUT_OFF
 
 # A dead peer gives these too, so the rank that reports one is never blamed.
 PATH_CAUSES = {"ib_fault", "blocked_ports", "link_down", "loopback_hostname", "wrong_interface", "master_unreachable"}
@@ -18,6 +19,7 @@ _STOPS = {"preempted", "external_signal"}
 _NEVER_SURVIVED = {*_STOPS, "collective_timeout", "native_crash", "gpu_hardware"}
 _LINES_THAT_SHOW_LIFE = 3
 _LINES_IN_A_BUFFER = 50
+_LINES_AFTER_A_DEATH = 100_000
 
 
 class Tier(enum.IntEnum):
@@ -36,7 +38,7 @@ class Tier(enum.IntEnum):
 
 def tier(event: Event) -> Tier:
     if event.kind is Kind.VAGUE:
-        if event.exit_code is not None or event.signature is NO_REASON:
+        if event.exit_code is not None or event.signature in (NO_REASON, CUT_OFF):
             return Tier.BARE_EXIT
         return Tier.UNEXPLAINED if event.cause == "unknown" else Tier.SUSPICION
     if event.cause in _STOPS:
@@ -61,15 +63,25 @@ def standing(facts: Facts) -> list[Event]:
 
 
 def outlived(facts: Facts, event: Event) -> bool:
-    if event.fatal or event.cause in _NEVER_SURVIVED or _is_the_kernels_word(event):
+    if event.exit_code or event.cause in _NEVER_SURVIVED or _is_the_kernels_word(event):
         return False
     log = facts.logs[event.line.file]
-    if log.finish_line > event.line.number or _progress_after(facts, event) >= _LINES_THAT_SHOW_LIFE:
+    lines_after = log.last.number - event.line.number if log.last else 0
+    if event.fatal:  # unless the script's top level caught it and printed it
+        trained_on = _progress_after(facts, event) >= _LINES_THAT_SHOW_LIFE and log.finish_line > event.line.number
+        return trained_on and event.line.rank is None and not facts.any_exit
+    if event.exception and log.trained_from and lines_after > _LINES_AFTER_A_DEATH:  # its progress was thinned out
+        return True
+    if event.kind is Kind.HINT:
+        return max(log.finish_line, log.trained_until) > event.line.number
+    # Code may catch an exception, but it rarely gets over an error in NCCL, whatever the other ranks go on to print.
+    enough = _LINES_IN_A_BUFFER if "NCCL WARN" in event.line.text else _LINES_THAT_SHOW_LIFE
+    if log.finish_line > event.line.number or _progress_after(facts, event) >= enough:
         return True
     if event.cause == "peer_died" and event.kind is not Kind.FAULT and not event.exception:
         return log.finish_line > 0  # ranks that have finished leave in any order
     merely_quoted = event.cause == "user_exception" and bool(event.exception) and not event.stack
-    return merely_quoted and bool(log.last and log.last.number - event.line.number > _LINES_IN_A_BUFFER // 2)
+    return merely_quoted and lines_after > _LINES_IN_A_BUFFER // 2
 
 
 def roots(events: list[Event]) -> list[Event]:

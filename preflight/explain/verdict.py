@@ -16,15 +16,10 @@ from preflight.words import name_nodes, name_ranks, name_signal, shorten
 _PROOF_LINES = 3
 _PROOF_WIDTH = 300
 _ASIDE_WIDTH = 160
-_NEEDS_OTHER_NODES = ("gpu_hardware", "fabric_manager", "peer_died")
-_SETTLED = (
-    "user_exception",
-    "preempted",
-    "external_signal",
-    "host_out_of_memory",
-    "collective_mismatch",
-    "model_mismatch",
-)
+_FAULTS_OF_A_NODE = ("gpu_hardware", "fabric_manager", "peer_died")
+# No test of the cluster would add anything to these.
+_SETTLED = {"user_exception", "collective_mismatch", "model_mismatch"}
+_SETTLED |= {"preempted", "external_signal", "host_out_of_memory"}
 
 
 @dataclass
@@ -80,7 +75,7 @@ def _finding(facts: Facts, diagnosis: Diagnosis, root: Event | None, failures: l
     finding = Finding(diagnosis.layer, diagnosis.cause, summary[0].upper() + summary[1:], sorted(ranks), nodes)
     if diagnosis.culprits and (who := _who(finding, diagnosis.culprits[0])):
         finding.summary += f" ({who})"
-    if diagnosis.cause in _NEEDS_OTHER_NODES and facts.hosts - hosts:
+    if diagnosis.cause in _FAULTS_OF_A_NODE and facts.hosts - hosts:
         finding.exclude = nodes
     finding.evidence = _quotes(diagnosis) + diagnosis.remarks
     finding.advice = _advice(facts, diagnosis)
@@ -102,12 +97,9 @@ def _who(finding: Finding, line: Line) -> str:
 
 
 def _correct_torchrun(finding: Finding, failures: list[Event]) -> list[str]:
-    named = next((event.line.rank for event in failures if event.launcher == "torchrun"), None)
-    if (
-        named is None
-        or named in finding.ranks
-        or not (finding.ranks or finding.cause in ("peer_died", "collective_timeout"))
-    ):
+    named = next((event.line.rank for event in failures if "failed (exitcode" in event.line.text), None)
+    misleads = finding.ranks or finding.cause in ("peer_died", "collective_timeout")
+    if named is None or named in finding.ranks or not misleads:
         return []
     return [f'torchrun\'s "Root Cause", rank {named}, is only the first that it saw exit.']
 
@@ -154,16 +146,8 @@ def _consequences(facts: Facts, events: list[Event]) -> list[Aside]:
     telling = [event for event in events if triage.tier(event) < triage.Tier.BARE_EXIT or event.exit_code == -6]
     asides = _asides(facts, telling)
     if facts.stopped:
-        line = next(iter(facts.stopped.values()))
-        asides.append(
-            Aside(
-                line.file,
-                line.number,
-                line.excerpt(_ASIDE_WIDTH),
-                "the launcher stopped the other ranks",
-                len(facts.stopped),
-            )
-        )
+        first = next(iter(facts.stopped.values()))
+        asides.append(_aside(first, "the launcher stopped the other ranks", len(facts.stopped)))
     return asides
 
 
@@ -171,12 +155,11 @@ def _asides(facts: Facts, events: list[Event], why: str = "") -> list[Aside]:
     firsts: dict[Signature, Line] = {}
     for event in events:
         firsts.setdefault(event.signature, event.line)
-    return [
-        Aside(
-            line.file, line.number, line.excerpt(_ASIDE_WIDTH), why or _lower(signature.says), facts.counts[signature]
-        )
-        for signature, line in firsts.items()
-    ]
+    return [_aside(line, why or _lower(signature.says), facts.counts[signature]) for signature, line in firsts.items()]
+
+
+def _aside(line: Line, why: str, count: int) -> Aside:
+    return Aside(line.file, line.number, line.excerpt(_ASIDE_WIDTH), why, count)
 
 
 def _lower(sentence: str) -> str:

@@ -29,7 +29,7 @@ def test_signatures_name_only_causes_of_the_catalogue():
         ("ncclSystemError: System call failed\nLast error:\nConnection closed by remote peer a<1>", "peer_died", True),
         ("NCCL error: remote process exited\nNET/IB : Got completion from peer a<1> with status=12", "ib_fault", False),
         ("unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'", "gpu_out_of_memory", False),
-        ("CUDA initialization: The NVIDIA driver on your system is too old\nNo CUDA GPUs are available", "driver_too_old", False),
+        ("CUDA initialization: Error 802: not ready\nNo CUDA GPUs are available", "fabric_manager", False),
         ("Failed to open libibverbs.so[.1]\nCUDA error: misaligned address", "cuda_error", False),
     ],
 )  # fmt: skip
