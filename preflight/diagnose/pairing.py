@@ -1,0 +1,81 @@
+"""Which nodes are tried together, and when. In a round no node appears twice, so its groups run side by side."""
+
+import itertools
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from preflight.hostlist import natural_key
+
+Group = tuple[str, ...]  # one node, or two in the order of `pair`
+Round = list[Group]
+
+
+def pair(a: str, b: str) -> Group:
+    return (a, b) if a < b else (b, a)
+
+
+def round_count(nodes: int) -> int:
+    return nodes - 1 + nodes % 2 if nodes > 1 else 0
+
+
+def all_pairs(nodes: Sequence[str]) -> Iterator[Round]:
+    """Every pair once, as in a tournament. The rounds are shuffled, so that a few give a node partners far apart."""
+    turns = round_count(len(nodes))
+    for turn in random.Random(0).sample(range(turns), turns):
+        places = [((turn + step) % turns, (turn - step) % turns) for step in range(1, turns // 2 + 1)]
+        if len(nodes) > turns:  # otherwise the node at `turn` sits this round out
+            places.append((turn, turns))
+        yield [pair(nodes[a], nodes[b]) for a, b in places]
+
+
+def disjoint(groups: Iterable[Group]) -> Round:
+    """Each group that shares no node with one taken before it."""
+    taken, busy = [], set[str]()
+    for group in groups:
+        if busy.isdisjoint(group):
+            taken.append(group)
+            busy.update(group)
+    return taken
+
+
+def in_rounds(groups: Iterable[Group]) -> Iterator[Round]:
+    waiting = dict.fromkeys(groups)
+    while taken := disjoint(waiting):
+        yield taken
+        for group in taken:
+            del waiting[group]
+
+
+def together(schedules: Iterable[Iterable[Round]]) -> Iterator[Round]:
+    """Schedules that share no node, as one."""
+    for rounds in itertools.zip_longest(*schedules, fillvalue=()):
+        yield [group for each in rounds for group in each]
+
+
+def cover(links: Iterable[Sequence[str]]) -> list[str]:
+    """Few nodes, without which none of the links is left. Of two equal suspects, the later one goes."""
+    peers: dict[str, set[str]] = defaultdict(set)
+    for a, b in links:
+        peers[a].add(b)
+        peers[b].add(a)
+    removed = []
+    order = {node: position for position, node in enumerate(sorted(peers, key=natural_key))}
+    while any(peers.values()):
+        # A node with one bad link is best cured by removing the other end, which may cure more.
+        ends = {peer for others in peers.values() if len(others) == 1 for peer in others}
+        worst = max(ends or peers, key=lambda node: (len(peers[node]), order[node]))
+        removed.append(worst)
+        for peer in peers.pop(worst):
+            peers[peer].discard(worst)
+    return sorted(removed, key=natural_key)
+
+
+def name_links(links: Sequence[Sequence[str]]) -> str:
+    """ "between a and b", and how many more there are."""
+    a, b = sorted(links[0], key=natural_key)
+    return f"between {a} and {b}" + (f", and on {len(links) - 1} more of the links" if links[1:] else "")
+
+
+def ends(links: Iterable[Sequence[str]]) -> list[str]:
+    return sorted({node for link in links for node in link}, key=natural_key)

@@ -1,0 +1,195 @@
+"""Telling a slow node or link from noise.
+
+Noise only ever slows a transfer. So a suspect is judged by the best that it ever did, against what is typical of its
+peers, and one good measurement clears it. Peers are measured again beside it, in case the whole network got busier.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median_high, median_low
+from typing import Any
+
+from preflight.diagnose import pairing
+from preflight.diagnose.pairing import Group, Round
+from preflight.diagnose.used_gpus import first_lines
+from preflight.report.model import Finding
+from preflight.words import count, name_nodes
+
+FEWEST_NODES = 3  # of two, neither is the odd one
+SECOND_LOOKS = 5
+_SLOW_SHARE = 0.5
+
+
+def like_nodes(rank_counts: Mapping[str, int], environments: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
+    """Nodes that should be equally fast: as many ranks, and the same model of GPU or, without one, of CPU."""
+    kinds = defaultdict(list)
+    for node, ranks in rank_counts.items():
+        facts = environments.get(node, {})
+        models = frozenset(gpu["model"] for gpu in facts.get("gpus") or () if gpu.get("model"))
+        kinds[ranks, models or facts.get("cpu")].append(node)
+    return list(kinds.values())
+
+
+@dataclass
+class Outliers:
+    """Each with its best bandwidth, in GB/s."""
+
+    typical: float = 0.0
+    nodes: dict[str, float] = field(default_factory=dict)
+    links: dict[Group, float] = field(default_factory=dict)
+
+
+class Comparison:
+    """The bandwidth of like nodes, in pairs or each `alone`. Measure each round that it yields, and `add` the results.
+
+    With `links`, a slow pair of sound nodes is followed up too.
+    """
+
+    def __init__(self, nodes: Sequence[str], alone: bool = False, links: bool = False) -> None:
+        self.nodes = dict.fromkeys(nodes)
+        self._alone, self._links = alone, links
+        self._seen: dict[Group, list[float]] = {}
+        self._failed: set[Group] = set()
+        self._looks: Counter[str | Group] = Counter()  # at a suspect, since it became one
+        self._controls: list[float] = []
+
+    def add(self, group: Group, gbps: float | None) -> None:
+        """None for a group that failed, which is then not asked for again."""
+        if gbps is None:
+            self._failed.add(group)
+        elif all(node in self.nodes for node in group):
+            self._seen.setdefault(group, []).append(gbps)
+
+    def drop(self, node: str) -> None:
+        if node in self.nodes:
+            del self.nodes[node]
+            self._seen = {group: speeds for group, speeds in self._seen.items() if node not in group}
+
+    def first_looks(self) -> Iterator[Round]:
+        """Two partners tell a node from its partner. So few nodes need a third round to have a sound pair at all."""
+        if self._alone:
+            return iter([[(node,) for node in self.nodes]])
+        return itertools.islice(pairing.all_pairs(list(self.nodes)), 3 if len(self.nodes) <= 5 else 2)
+
+    def second_looks(self, most: int) -> Iterator[Round]:
+        """Until each suspect is cleared or confirmed, or was offered `most` turns."""
+        for _ in range(most):
+            suspects = self._suspects()
+            if not (wanted := self._next_looks(suspects)):
+                return
+            busy = {node for group in wanted.values() for node in group}
+            control = self._control(suspects, busy)
+            groups = [*wanted.values(), *filter(None, [control])]
+            before = {group: len(self._seen.get(group, ())) for group in groups}
+            yield from pairing.in_rounds(groups)
+            measured = {group for group in groups if len(self._seen.get(group, ())) > before[group]}
+            if control in measured:
+                self._controls.append(self._seen[control][-1])
+                self._looks.update(suspect for suspect, group in wanted.items() if group in measured)
+
+    def confirmed(self) -> Outliers:
+        return self._suspects_with(enough_looks=True)
+
+    def unconfirmed(self) -> Outliers:
+        return self._suspects_with(enough_looks=False)
+
+    def partners(self, node: str) -> list[str]:
+        return [other for group in self._seen if node in group for other in group if other != node]
+
+    def _suspects_with(self, enough_looks: bool) -> Outliers:
+        found = self._suspects()
+
+        def kept(suspect: str | Group) -> bool:
+            return (self._looks[suspect] >= SECOND_LOOKS) == enough_looks
+
+        nodes = {node: best for node, best in found.nodes.items() if kept(node)}
+        return Outliers(found.typical, nodes, {link: best for link, best in found.links.items() if kept(link)})
+
+    def _suspects(self) -> Outliers:
+        best = {group: max(speeds) for group, speeds in self._seen.items()}
+        of_node: dict[str, float] = defaultdict(float)
+        for group, speed in best.items():
+            for node in group:
+                of_node[node] = max(of_node[node], speed)
+        if len(self.nodes) < FEWEST_NODES or not best:
+            return Outliers()
+        # One slow node of four slows half of the pairs, so those that it may have slowed are no measure of the rest.
+        usual = median_high(of_node.values())
+        doubted = {node for node, speed in of_node.items() if speed < _SLOW_SHARE * usual}
+        typical = median_low(median_low(speeds) for group, speeds in self._seen.items() if doubted.isdisjoint(group))
+        if self._controls:
+            typical = min(typical, median_low(self._controls))
+        line = _SLOW_SHARE * typical
+        nodes = {node: speed for node, speed in of_node.items() if speed < line}
+        links = {group: speed for group, speed in best.items() if speed < line and nodes.keys().isdisjoint(group)}
+        return Outliers(typical, nodes, links if self._links else {})
+
+    def _next_looks(self, suspects: Outliers) -> dict[str | Group, Group]:
+        """Disjoint groups, the slowest suspects first. A node gets the sound partner that it has met least."""
+        wanted: dict[str | Group, Group] = {}
+        free = {node: None for node in self.nodes if node not in suspects.nodes}
+        for node in sorted(suspects.nodes, key=suspects.nodes.__getitem__):
+            if self._looks[node] < SECOND_LOOKS:
+                choices = [(node,)] if self._alone else [pairing.pair(node, other) for other in free]
+                if group := self._least_measured(choices):
+                    wanted[node] = group
+                    free = {other: None for other in free if other not in group}
+        for link in sorted(suspects.links, key=suspects.links.__getitem__):
+            if self._looks[link] < SECOND_LOOKS and link not in self._failed and all(end in free for end in link):
+                wanted[link] = link
+                del free[link[0]], free[link[1]]
+        return wanted
+
+    def _control(self, suspects: Outliers, busy: set[str]) -> Group | None:
+        """A sound group, for choice one that can run beside the suspects."""
+        sound = [g for g in self._seen if g not in suspects.links and suspects.nodes.keys().isdisjoint(g)]
+        return self._least_measured([group for group in sound if busy.isdisjoint(group)]) or self._least_measured(sound)
+
+    def _least_measured(self, groups: list[Group]) -> Group | None:
+        usable = (group for group in groups if group not in self._failed)
+        return min(usable, key=lambda group: len(self._seen.get(group, ())), default=None)
+
+
+def slow_nodes(layer: str, comparison: Comparison, nodes: Sequence[str], ranks: list[int], where: str = "") -> Finding:
+    """About some of the confirmed nodes. `where` continues "is slow", for what was not measured in whole pairs."""
+    found = comparison.confirmed()
+    lines = []
+    for node in nodes:
+        partners = comparison.partners(node)
+        company = f" with {name_nodes(partners)}" if partners else ""
+        lines.append(f"{node}: at best {found.nodes[node]:.3g} GB/s of all-reduce bus bandwidth{company}")
+    summary = (
+        f"{name_nodes(nodes)} {'is' if len(nodes) == 1 else 'are'} slow{where or ' with every partner'}: "
+        f"at best {max(found.nodes[node] for node in nodes):.3g} GB/s, against {found.typical:.3g} GB/s for like nodes"
+    )
+    return Finding(layer, "slow_link", summary, ranks, list(nodes), evidence=[*first_lines(lines), _AGAIN])
+
+
+def slow_links(layer: str, found: Outliers) -> Finding:
+    links = sorted(found.links, key=found.links.__getitem__)
+    summary = (
+        f"the path is slow {pairing.name_links(links)}: at best {max(found.links.values()):.3g} GB/s, "
+        f"against {found.typical:.3g} GB/s for other pairs"
+    )
+    lines = first_lines([f"{a} and {b}: at best {found.links[a, b]:.3g} GB/s" for a, b in links]) if links[1:] else []
+    return Finding(
+        layer,
+        "slow_link",
+        summary,
+        nodes=pairing.ends(links),
+        links=[pairing.ends([link]) for link in links],
+        evidence=[*lines, "each end is fast with some other partner", _AGAIN],
+        advice=["Check the switches, uplinks and routes between these nodes, and look for other traffic on them."],
+    )
+
+
+def unconfirmed_note(comparisons: Sequence[Comparison]) -> list[str]:
+    doubts = [comparison.unconfirmed() for comparison in comparisons]
+    nodes, links = [node for each in doubts for node in each.nodes], sum(len(each.links) for each in doubts)
+    what = " and ".join([name_nodes(nodes)] * bool(nodes) + [count(links, "link")] * bool(links))
+    return [f"{what} looked slow, but could not be measured again often enough to tell."] if what else []
+
+
+_AGAIN = f"measured {SECOND_LOOKS} more times, beside sound nodes, and under half of their bandwidth each time"
