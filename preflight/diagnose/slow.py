@@ -6,7 +6,7 @@ peers, and one good measurement clears it. Peers are measured again beside it, i
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median_high, median_low
 from typing import Any
@@ -132,7 +132,7 @@ class Comparison:
         free = {node: None for node in self.nodes if node not in suspects.nodes}
         for node in sorted(suspects.nodes, key=suspects.nodes.__getitem__):
             if self._looks[node] < SECOND_LOOKS:
-                choices = [(node,)] if self._alone else [pairing.pair(node, other) for other in free]
+                choices: Round = [(node,)] if self._alone else [pairing.pair(node, other) for other in free]
                 if group := self._least_measured(choices):
                     wanted[node] = group
                     free = {other: None for other in free if other not in group}
@@ -183,6 +183,10 @@ def slow_links(layer: str, found: Outliers) -> Finding:
         evidence=[*lines, "each end is fast with some other partner", _AGAIN],
         advice=["Check the switches, uplinks and routes between these nodes, and look for other traffic on them."],
     )
+
+
+def too_few_note(nodes: Collection[str]) -> str:
+    return f"The speed of {name_nodes(nodes)} was not compared with others': that takes {FEWEST_NODES} like nodes."
 
 
 def unconfirmed_note(comparisons: Sequence[Comparison]) -> list[str]:

@@ -41,5 +41,5 @@ def _soak(results: list[SoakResult]) -> str:
     wrong = count(sum(each.wrong_results for each in results), "wrong result")
     text = f"{duration(max(each.seconds for each in results))} on {count(len(results), 'node')}, {wrong}"
     if slowdowns := [each.slowdown for each in results if each.slowdown is not None]:
-        text += f"; at worst, a round took {max(slowdowns):.2f} times as long at the end as at the start"
+        text += f"; at worst, a matmul took {max(slowdowns):.2f} times as long at the end as at the start"
     return text

@@ -13,7 +13,7 @@ from preflight.runner.cluster import Rank, Trial
 from preflight.runner.lead import Lead
 from preflight.runner.meter import Meter, rows_of, run_all
 from preflight.runner.output import mention
-from preflight.words import count, name_nodes
+from preflight.words import name_nodes
 
 _LAYER = "all_reduce"
 _MOST_SECOND_LOOKS = 3 * slow.SECOND_LOOKS
@@ -88,9 +88,7 @@ async def _compare_nodes(lead: Lead) -> Judgement:
             judgement.warnings.append(slow.slow_nodes(_LAYER, comparison, nodes, meter.rank_numbers(nodes)))
     compared = {node for comparison in meter.comparisons for node in comparison.nodes}
     if len(meter.ranks) >= slow.FEWEST_NODES and (others := meter.ranks.keys() - compared):
-        judgement.notes.append(
-            f"The speed of {name_nodes(others)} was not compared: that takes {count(slow.FEWEST_NODES, 'like node')}."
-        )
+        judgement.notes.append(slow.too_few_note(others))
     return judgement
 
 

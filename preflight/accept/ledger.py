@@ -1,0 +1,203 @@
+"""Who is still being tested, who is out and why. It keeps the report true at every moment, and saves it."""
+
+import time
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from preflight.diagnose import pairing
+from preflight.diagnose.evidence import Judgement
+from preflight.diagnose.policy import Policy
+from preflight.hostlist import natural_key
+from preflight.report import html
+from preflight.report.model import Acceptance, Finding, LayerResult, LayerStatus
+from preflight.report.standing import culprits
+from preflight.runner.cluster import Outcome, Rank
+from preflight.runner.lead import Lead
+from preflight.runner.output import mention
+from preflight.words import count, duration, name_nodes
+
+_PAGE = "report.html"
+_UNFINISHED = "The run ended before its last stage, so no node is accepted."
+_PROGRESS_SECONDS = 10
+_WORST_LAST = ("not_run", "skipped", "pass", "warn", "fail")
+# What only warns in an ordinary run. Each is a node that is unlike its peers, and not by chance.
+_OUTLIERS = {"slow_link", "slow_device", "gpu_count_mismatch"}
+
+
+class Ledger:
+    def __init__(self, lead: Lead, stages: Sequence[str]) -> None:
+        self.lead, self.report = lead, lead.report
+        self.acceptance = self.report.acceptance = Acceptance()
+        self.ranks = lead.cluster.nodes
+        self.remaining = dict.fromkeys(self.ranks)  # the nodes that further trials take
+        self.estimates: dict[str, float] = {}  # of the stages yet to finish, in seconds
+        self.stage = ""
+        self.summaries: list[LayerResult] = []  # of the ordinary layers, until they are printed
+        self._doubted: set[str] = set()
+        self._nodes = {node.name: node for node in self.report.nodes}
+        self._bad: set[str] = set()
+        self._links: list[Finding] = []  # whose ends are both still tested, so that the worse one may show
+        self._stage_began = self._next_save = self._next_progress = time.monotonic()
+        self.report.layers += map(LayerResult, stages)
+        self.report.notes.append(_UNFINISHED)
+        lead.attachments[_PAGE] = html.render
+
+    def ranks_of(self, nodes: Iterable[str]) -> list[Rank]:
+        return [rank for node in nodes for rank in self.ranks[node]]
+
+    def begin(self, stage: str) -> None:
+        self.stage, self._stage_began = stage, time.monotonic()
+        self.progress(count(len(self.remaining), "node"), self.estimates.pop(stage, 0), always=True)
+
+    def skip(self, stage: str, reason: str) -> None:
+        self.estimates.pop(stage, None)
+        self.finish_layer(LayerResult(stage, "skipped", detail=reason))
+
+    def progress(self, text: str, seconds_left: float, always: bool = False) -> None:
+        """`seconds_left` is of this stage."""
+        if always or time.monotonic() >= self._next_progress:
+            self._next_progress = time.monotonic() + _PROGRESS_SECONDS
+            left = seconds_left + sum(self.estimates.values())
+            mention(f"{self.stage}: {text}" + f"; about {duration(round(left))} left" * (left >= 1))
+
+    def finish(self, detail: str, passed: Iterable[str] = ()) -> None:
+        """Ends the stage. `passed` are the nodes that it found nothing against."""
+        self.mark(passed, self.stage, "pass")
+        seconds = round(time.monotonic() - self._stage_began, 3)
+        self.finish_layer(LayerResult(self.stage, "pass", seconds, detail))
+        self.save(always=True)
+
+    def finish_layer(self, result: LayerResult) -> None:
+        self.lead.finish_layer(replace(result, status=self._status(result)))
+
+    def finish_summaries(self) -> None:
+        failed = {finding.layer for finding in self.report.findings}
+        unrun = [layer for layer in self.report.layers if layer.name in failed]
+        results = {layer.name: layer for layer in (*unrun, *self.summaries)}
+        for layer in list(self.report.layers):
+            if layer.name in results:
+                self.finish_layer(results[layer.name])
+        self.save(always=True)
+
+    def mark(self, nodes: Iterable[str], layer: str, status: LayerStatus) -> None:
+        for node in nodes:
+            if node in self._nodes:
+                layers = self._nodes[node].layers
+                layers[layer] = max(layers.get(layer, status), status, key=_WORST_LAST.index)
+
+    def reject(self, finding: Finding, nodes: Collection[str], keep_testing: bool = False) -> None:
+        """The evidence is against these nodes."""
+        self._bad.update(nodes)
+        finding.exclude = list(nodes) if self.ranks.keys() - set(nodes) else []  # never all of them
+        self.fail(finding, set_aside=() if keep_testing else nodes)
+        self.mark(culprits(finding), finding.layer or self.stage, "fail")
+
+    def fail(self, finding: Finding, set_aside: Collection[str] = ()) -> None:
+        """A node that is set aside but not rejected stays undecided."""
+        if finding.cause == "internal_error":  # nothing that follows could be trusted
+            raise RuntimeError(finding.summary)
+        self._place(finding)
+        if finding not in self.report.findings:
+            self.report.findings.append(finding)
+        self.report.findings.sort(key=lambda each: not each.exclude)  # the exit code follows the first
+        if leaving := [node for node in set_aside if node in self.remaining]:
+            mention(f"set aside {name_nodes(leaving)}: {finding.layer} [{finding.cause}] {finding.summary}")
+        for node in leaving:
+            del self.remaining[node]
+        self.acceptance.bad_nodes = sorted(self._bad, key=natural_key)
+        self._refresh_layers()
+
+    def doubt(self, finding: Finding) -> None:
+        """A failure that convicts nobody. Its nodes, or all if it names none, are tested on but not accepted."""
+        self._doubted.update(finding.nodes or self.remaining)
+        self.fail(finding)
+
+    def set_aside_the_rejected(self) -> None:
+        self.remaining = {node: None for node in self.remaining if node not in self._bad}
+
+    def hold_link(self, finding: Finding) -> None:
+        """Enters a bad link. `settle_links` later leaves out one of its ends."""
+        self._links.append(finding)
+        self.fail(finding)
+
+    def bad_links(self) -> set[pairing.Group]:
+        return {pairing.pair(*link) for finding in self._links for link in finding.links}
+
+    def settle_links(self) -> None:
+        """Leaves out few nodes, so that no bad link remains. One that a judge has chosen already goes first."""
+        chosen = {node for finding in self._links for node in finding.exclude}
+        still_open = [link for link in self.bad_links() if self._bad.isdisjoint(link)]
+        chosen &= set(pairing.ends(still_open))
+        chosen.update(pairing.cover(link for link in still_open if chosen.isdisjoint(link)))
+        out = chosen | self._bad
+        for finding in self._links:
+            self.reject(finding, [end for end in pairing.ends(finding.links) if end in out])
+        self._links.clear()
+
+    def weigh(self, judgement: Judgement) -> list[Finding]:
+        """Enters all but the failures, and returns those. Here a confirmed outlier is one."""
+        outliers = [each for each in judgement.warnings if each.cause in _OUTLIERS and each.nodes]
+        judgement = replace(
+            judgement,
+            failures=[*judgement.failures, *(replace(each, exclude=each.nodes) for each in outliers)],
+            warnings=[each for each in judgement.warnings if each not in outliers],
+        )
+        weighed = self.lead.options.policy.apply(judgement, self.ranks)
+        known = {(each.cause, each.summary) for each in (*self.report.warnings, *self.report.ignored)}
+        warnings, ignored = (
+            [self._place(each) for each in findings if (each.cause, each.summary) not in known]
+            for findings in (weighed.warnings, [*judgement.ignored, *weighed.ignored])
+        )
+        self.lead.record(Judgement(warnings=warnings, ignored=ignored, notes=weighed.notes))
+        for warning in warnings:
+            self.mark(warning.nodes, warning.layer or self.stage, "warn")
+        self._refresh_layers()
+        return weighed.failures
+
+    @property
+    def lenient(self) -> Policy:
+        """For trials, whose warnings `weigh` then judges."""
+        return Policy(ignore=self.lead.options.policy.ignore)
+
+    def reject_the_lost(self, outcome: Outcome) -> bool:
+        """Sets aside a trial's nodes that can run no more. True if there were any, which explains the failure."""
+        cluster, evidence = self.lead.cluster, outcome.layers[-1].evidence
+        lost = {rank.node for rank in evidence.ranks if rank.state == "lost"}
+        for finding in outcome.failures:
+            if nodes := [node for node in finding.nodes if node in lost and node in self.remaining]:
+                self.reject(finding, nodes)
+        stuck = cluster.unkillable.intersection(evidence.nodes)
+        for node in sorted(stuck & self.remaining.keys()):
+            summary = f"a worker on {node} cannot be killed, as when it hangs in a driver"
+            seen = [finding.summary for finding in outcome.failures]
+            self.reject(Finding(evidence.layer, "rank_stuck", summary, nodes=[node], evidence=seen), [node])
+        return bool(lost or stuck)
+
+    def save(self, always: bool = False) -> None:
+        """A large report takes seconds to write, so saving gets a tenth of the time at most."""
+        if always or time.monotonic() >= self._next_save:
+            started = time.monotonic()
+            self.lead.save()
+            self.lead.folder.write(_PAGE, html.render(self.report))
+            self._next_save = time.monotonic() + 9 * (time.monotonic() - started)
+
+    def close(self, accepted: Iterable[str]) -> None:
+        self.acceptance.good_nodes = sorted(set(accepted) - self._bad - self._doubted, key=natural_key)
+        self.report.notes.remove(_UNFINISHED)
+
+    def _place(self, finding: Finding) -> Finding:
+        """A layer that the report does not list is charged to the stage that ran it."""
+        if all(layer.name != finding.layer for layer in self.report.layers):
+            finding.layer = self.stage
+        return finding
+
+    def _status(self, layer: LayerResult) -> LayerStatus:
+        if any(finding.layer == layer.name for finding in self.report.findings):
+            return "fail"
+        warned = any(warning.layer == layer.name for warning in self.report.warnings)
+        return "warn" if warned and layer.status == "pass" else layer.status
+
+    def _refresh_layers(self) -> None:
+        for layer in self.report.layers:
+            if layer.status != "not_run":
+                layer.status = self._status(layer)
