@@ -14,9 +14,10 @@ from preflight.words import printable, shorten, size
 # The least share of the typical pair's bandwidth, its shade and its legend. Slow is dark, so that faults stand out.
 SHADES = [
     (0.9, "#d3e3ef", "90% of typical or more"),
-    (0.75, "#94b8d4", "75-90%"),
-    (0.5, "#4f83ad", "50-75%"),
-    (0.0, "#16324f", "under 50%"),
+    (0.75, "#a3c2da", "75-90%"),
+    (0.5, "#6f9cc0", "50-75%"),
+    (0.25, "#3d6c96", "25-50%"),
+    (0.0, "#10263d", "under 25%"),
 ]
 
 _INK, _RULE, _FAULT = "#1b1f24", "#d5d9de", "#b3261e"
@@ -53,7 +54,7 @@ def heat_map(names: list[str], pairs: dict[tuple[str, str], float], failed: set[
         for row, column in itertools.product(range(len(names)), repeat=2):
             if column in grid.get(row, ()) and (row, column) not in crossed:
                 speed = grid[row][column]
-                look = f'fill="{"#fff" if _shade(speed, usual) >= 2 else _INK}" font-size="{min(13, cell / 4):.1f}"'
+                look = f'fill="{"#fff" if _shade(speed, usual) >= 3 else _INK}" font-size="{min(13, cell / 4):.1f}"'
                 parts.append(_label((column + 0.5) * cell, (row + 0.5) * cell + 4, gbps(speed), "middle", look))
     parts += _crosses(crossed, cell)
     parts.append(f'<rect x="-3" y="-3" width="{side + 6:.1f}" height="{side + 6:.1f}" fill="none" stroke="#8a929b"/>')

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Mapping
 
 from preflight.hostlist import fold
@@ -10,7 +11,7 @@ from preflight.words import count, duration, name_nodes, name_ranks, shorten
 
 TRIAL_COLUMNS = ["Purpose", "Nodes", "Ranks", "Settings", "Result", "Time"]
 _MOST_LINKS = 12
-_MOST_ROUTINE_TRIALS = 10
+_MOST_LIKE_PASSES = 16
 
 
 def particulars(finding: Finding) -> list[tuple[str, str]]:
@@ -52,16 +53,17 @@ def finding_text(finding: Finding) -> list[str]:
 
 
 def trial_rows(trials: list[TrialRecord]) -> list[list[str]]:
-    """Acceptance times hundreds of pairs. Those that passed are in the heat map, and here would bury the rest."""
-    routine = [trial for trial in trials if _is_routine(trial)]
-    if len(routine) <= _MOST_ROUTINE_TRIALS:
-        return list(map(_trial_row, trials))
-    rows = [_trial_row(trial) for trial in trials if not _is_routine(trial)]
-    return [*rows, ["pairing", f"{len(routine)} other groups", "", "as given", "pass", ""]]
+    """Acceptance tries every node and hundreds of pairs. So many passes would bury the rest, and share a row."""
+    passes = Counter(trial.purpose for trial in trials if _plain_pass(trial))
+    folded = {purpose: number for purpose, number in passes.items() if number > _MOST_LIKE_PASSES}
+    rows = [_trial_row(trial) for trial in trials if not (_plain_pass(trial) and trial.purpose in folded)]
+    return rows + [
+        [purpose, f"{number} other groups", "", "as given", "pass", ""] for purpose, number in folded.items()
+    ]
 
 
-def _is_routine(trial: TrialRecord) -> bool:
-    return (trial.purpose, trial.result, trial.env) == ("pairing", "pass", {})
+def _plain_pass(trial: TrialRecord) -> bool:
+    return trial.result == "pass" and not trial.env
 
 
 def _trial_row(trial: TrialRecord) -> list[str]:

@@ -16,6 +16,7 @@ from preflight.report.model import Finding, Gpu, Report, SoakResult
 
 _ROW_EACH_UP_TO = 16  # nodes; beyond that, nodes with the same results share a row
 _SLOWEST_PAIRS = 10
+_LISTED_BELOW = 0.75  # of the typical pair
 
 
 def render(report: Report) -> str:
@@ -47,7 +48,7 @@ def render(report: Report) -> str:
         pairs=_pairs(report),
         curves=curves,
         size_chart=Markup(charts.size_chart(curves)) if curves else None,
-        kinds=speeds.by_kind(report),
+        kinds=dict(sorted(speeds.by_kind(report).items(), key=lambda item: item[0][0] != "job")),
         differing={
             label: values for label, values in environment.items() if len(values) > 1 and not facts.is_local(label)
         },
@@ -85,7 +86,7 @@ def _pairs(report: Report) -> dict[str, Any] | None:
         {*standing.node_names(report), *(name for pair in (*pairs, *failed) for name in pair)}, key=natural_key
     )
     typical = speeds.typical(pairs)
-    line = charts.SHADES[0][0] * typical
+    line = _LISTED_BELOW * typical
     slow_nodes = {name: max(found) for name, found in speeds.pairs_by_node(pairs).items() if max(found) < line}
     # A slow node's pairs would fill the list, and hide a slow link between two sound nodes.
     slow_pairs = {pair: speed for pair, speed in pairs.items() if speed < line and slow_nodes.keys().isdisjoint(pair)}
@@ -99,7 +100,7 @@ def _pairs(report: Report) -> dict[str, Any] | None:
             (title, len(slow), sorted(slow.items(), key=lambda item: item[1])[:_SLOWEST_PAIRS])
             for title, slow in (
                 ("Slow with every partner tried", slow_nodes),
-                ("Other slow pairs", {" and ".join(pair): speed for pair, speed in slow_pairs.items()}),
+                ("Slowest of the other pairs", {" and ".join(pair): speed for pair, speed in slow_pairs.items()}),
             )
             if slow
         ],

@@ -12,7 +12,8 @@ from preflight.words import name_nodes, printable, shorten
 FILE_NAME = "repro.py"
 
 _PORT = 29511  # not torchrun's default, which a training job may hold
-_TIMED_LAYERS = ("all_reduce", "speed", "collectives", "soak")  # their steps name the collective
+# In these layers and stages of acceptance, the step names the collective.
+_TIMED_LAYERS = ("all_reduce", "speed", "collectives", "within_node", "pairs", "rails", "together", "soak")
 _COLLECTIVES = ("all_gather", "reduce_scatter", "all_to_all", "send_recv")
 
 
@@ -72,7 +73,7 @@ def _smallest_job(report: Report, finding: Finding) -> tuple[list[str], int]:
         return finding.links[0], ranks_per_node
     if report.acceptance and finding.nodes:
         partner = [name for name in report.acceptance.good_nodes if name not in finding.nodes][:1]
-        return finding.nodes[:1] + ([] if finding.layer == "device" else partner), ranks_per_node
+        return finding.nodes[:1] + ([] if finding.layer in ("device", "within_node") else partner), ranks_per_node
     shape = finding.smallest_failing
     if shape is None:
         return everyone, ranks_per_node

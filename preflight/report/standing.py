@@ -68,9 +68,9 @@ def cells(report: Report) -> dict[str, dict[str, Cell]]:
             return "link"
         if node and layer in node.layers:
             return node.layers[layer]
-        if node is None or (report.acceptance and name not in good):
-            return "not_run"  # acceptance goes on without some nodes, so the job's result may not be theirs
         status = job.get(layer, "not_run")
+        if node is None or (report.acceptance and name not in good and status != "skipped"):
+            return "not_run"  # acceptance goes on without some nodes, so the job's result may not be theirs
         if status == "warn" and layer in warned_somewhere and layer not in warned_everywhere:
             return "warn" if (name, layer) in warned else "pass"
         return "inconclusive" if status == "fail" else status

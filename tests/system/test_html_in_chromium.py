@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-from preflight.report import html
+from preflight.report import files, html
 from tests.support import reports
 
 # Each page goes in a frame, so that one start of the browser measures them all.
@@ -53,6 +53,7 @@ def test_the_page_is_readable_at_4_nodes_and_at_512(tmp_path):
         "passing": (reports.passing(), "PASS", 1),
         "failing": (reports.failing(), "FAIL", 0),
         "small": (reports.acceptance(), "FAIL", 2),
+        "real": (files.load(reports.SAMPLES / "schema1-acceptance.json"), "FAIL", 2),
         "large": (noisy_cluster(), "FAIL", 2),
         "hostile": (reports.hostile(), "FAIL", 2),
     }
@@ -70,5 +71,5 @@ def test_the_page_is_readable_at_4_nodes_and_at_512(tmp_path):
     found = json.loads(re.search(r"<body>(\{.*\})</body>", dom)[1])
 
     sound = {"verdictInView": True, "styled": True, "tooWide": False, "clipped": 0, "overlapping": 0, "foreign": 0}
-    found["hostile"]["tooWide"] = False  # its layer has an endless name, so that table scrolls
+    found["hostile"]["tooWide"] = False  # its layer has an endless name, so that table may scroll
     assert found == {name: {"verdict": word, "charts": charts, **sound} for name, (_, word, charts) in cases.items()}

@@ -240,8 +240,8 @@ def painted(svg):
 
 def test_the_heat_map_paints_exactly_the_measured_pairs():
     names, noise = [f"n{number}" for number in range(30)], random.Random(1)
-    shades = {(a, b): noise.choice([0] * 4 + [1, 2, 3]) for a in range(30) for b in range(a) if noise.random() < 0.7}
-    pairs = {(names[a], names[b]): [100, 80, 60, 10][shade] for (a, b), shade in shades.items()}
+    shades = {(a, b): noise.choice([0] * 5 + [1, 2, 3, 4]) for a in range(30) for b in range(a) if noise.random() < 0.7}
+    pairs = {(names[a], names[b]): [100, 80, 60, 30, 10][shade] for (a, b), shade in shades.items()}
     assert painted(charts.heat_map(names, pairs, set())) == shades | {(b, a): s for (a, b), s in shades.items()}
 
 

@@ -60,6 +60,14 @@ def test_the_culprits_gpu_is_among_those_started(rank, processes):
     assert launch(report)[-2] == processes
 
 
+def test_a_slow_node_of_an_acceptance_run_is_timed_with_a_good_one():
+    report = reports.acceptance(6)
+    report.findings = report.findings[2:]
+    report.failure.layer = "pairs"
+    assert "bus bandwidth" in reproduce.script(report, report.failure)
+    assert "gpu[001-002]" in launch(report)
+
+
 def test_settings_stay_text_and_secrets_stay_out():
     report = reports.failing()
     report.nodes[3].environment["settings"] = {
