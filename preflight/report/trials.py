@@ -1,8 +1,165 @@
-"""What the experiments found, as rows of the text verdict."""
+"""What the experiments found, as rows of the text verdict and as workaround.sh."""
 
-from preflight.report.model import Finding, Report
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from preflight.hostlist import fold
+from preflight.report.describe import gbps, name_settings, name_shape
+from preflight.report.model import Finding, Report, Shape, TrialRecord, Workaround
+from preflight.words import count, name_nodes, printable, shorten
+
+_MOST_LINES = 8
+_MOST_GROUPS = 4
 
 
 def experiment_rows(report: Report, finding: Finding) -> dict[str, list[str]]:
     """Lines by label, printed under the finding. A label has at most 8 characters."""
-    return {}
+    trials = [trial for trial in report.trials if trial.purpose != "pairing"]
+    studied = next((each for each in report.findings if each.reproducible is not None), report.failure)
+    if finding is not studied or not any(trial.purpose == "repeat" for trial in trials):
+        return {}
+    unchanged = [trial for trial in trials if not trial.env]
+    workaround = finding.workaround
+    return {
+        "repeat": [_repeats(finding, unchanged)],
+        "nodes": [*_groups(report, unchanged), *_proof(report, finding, unchanged)] if finding.reproducible else [],
+        "shapes": _grid(unchanged) if finding.reproducible else [],
+        "smallest": [f"{name_shape(finding.smallest_failing)} still fails"] if finding.smallest_failing else [],
+        "in vain": _in_vain(finding, trials),
+        "cure": _cure(workaround, trials) if workaround else [],
+        "means": [workaround.reveals] if workaround and workaround.reveals else [],
+        "real fix": [workaround.fix] if workaround and workaround.fix else [],
+    }
+
+
+def script(finding: Finding, workaround: Workaround) -> str:
+    comments = [
+        "Source this in the job script, before the launch line. preflight verified that it cures:",
+        f"[{finding.cause}] {finding.summary}",
+        workaround.reveals,
+        workaround.fix and f"The real fix: {workaround.fix}",
+    ]
+    lines = ["shellcheck shell=sh", *(printable(comment) for comment in comments if comment)]
+    return "".join(f"{line}\n" for line in [*(f"# {line}" for line in lines), *_exports(workaround.env)])
+
+
+def _exports(env: Mapping[str, str | None]) -> list[str]:
+    return [f"unset {name}" if value is None else f"export {name}={_quote(value)}" for name, value in env.items()]
+
+
+def _quote(value: str) -> str:
+    """zsh expands a word that begins with =, as NCCL's exact names do."""
+    quoted = shlex.quote(value)
+    return f"'{quoted}'" if quoted.startswith("=") else quoted
+
+
+def _repeats(finding: Finding, trials: Sequence[TrialRecord]) -> str:
+    whole = next((trial.ranks for trial in trials if trial.purpose == "repeat"), None)
+    results = ["fail", *(trial.result for trial in trials if trial.ranks == whole)]
+    failed, passed = results.count("fail"), results.count("pass")
+    if finding.reproducible is False:
+        return f"intermittent: the whole job failed in {failed} of {count(failed + passed, 'run')}"
+    if finding.reproducible:
+        return f"reproducible: the whole job failed in {failed} of {count(failed + passed, 'run')}"
+    other = next((trial for trial in trials if trial.cause), None)
+    return f"not known: a repeat ended with {other.cause} in {other.failed_layer}" if other else "not known: no time"
+
+
+def _groups(report: Report, trials: Sequence[TrialRecord]) -> list[str]:
+    """For each number of nodes, which groups failed. Only the trials with the most ranks speak for a group."""
+    located = [trial for trial in trials if trial.purpose == "locate" and trial.result != "unknown"]
+    most = max((trial.shape.ranks_per_node for trial in located), default=0)
+    by_size: dict[int, dict[str, str]] = defaultdict(dict)
+    for trial in located:
+        if trial.shape.ranks_per_node == most and trial.shape.nodes < len(report.nodes):
+            results = by_size[trial.shape.nodes]
+            results[trial.nodes] = "fail" if results.get(trial.nodes) == "fail" else trial.result
+    lines = []
+    for size, results in sorted(by_size.items()):
+        failed, passed = ([nodes for nodes in results if results[nodes] == result] for result in ("fail", "pass"))
+        how = {1: "alone", 2: "in pairs"}.get(size, f"in groups of {size}")
+        if failed or size <= 2:
+            sides = [
+                f"{_name_groups(groups, size)} {word}"
+                for groups, word in ((failed, "failed"), (passed, "passed"))
+                if groups
+            ]
+            lines.append(f"{how}: {'; '.join(sides)}")
+    return lines[:_MOST_GROUPS]
+
+
+def _name_groups(groups: Sequence[str], size: int) -> str:
+    if size == 1:
+        return name_nodes(groups)
+    return shorten(" and ".join(groups), 100) if len(groups) <= _MOST_GROUPS else count(len(groups), "group")
+
+
+def _proof(report: Report, finding: Finding, trials: Sequence[TrialRecord]) -> list[str]:
+    excluded = {node for each in report.findings for node in each.exclude}
+    if not finding.exclude:
+        return []
+    rest = [node.name for node in report.nodes if node.name not in excluded]
+    folded, without = fold(rest), f"without {name_nodes(excluded)}"
+    last = next((trial for trial in reversed(trials) if trial.purpose == "verify" and trial.nodes == folded), None)
+    if last is None or last.result == "unknown":
+        return [f"not proven: the job was not run {without}"]
+    if last.result == "fail":
+        return [f"not proven: {without}, the rest fail in {last.failed_layer} with {last.cause}"]
+    if len(rest) == 1:
+        return [f"{without}, {rest[0]} passes every layer, but one node tests no network"]
+    return [f"proven: {without}, the other {len(rest)} nodes pass every layer together"]
+
+
+def _grid(trials: Iterable[TrialRecord]) -> list[str]:
+    """Nodes down, ranks on each across. "some" is where the result depends on who takes part."""
+    results: dict[Shape, set[str]] = defaultdict(set)
+    for trial in trials:
+        if trial.result != "unknown":
+            results[trial.shape].add(trial.result)
+    if len(results) < 2:
+        return []
+    columns = sorted({shape.ranks_per_node for shape in results})
+    rows = sorted({shape.nodes for shape in results})
+    if len(rows) > _MOST_LINES:
+        edge = min(shape.nodes for shape in results if "fail" in results[shape])
+        near = sorted(rows[1:-1], key=lambda row: abs(rows.index(row) - rows.index(edge)))[: _MOST_LINES - 2]
+        rows = sorted([rows[0], *near, rows[-1]])
+
+    def cell(shape: Shape) -> str:
+        seen = results.get(shape, set())
+        return "." if not seen else "some" if len(seen) > 1 else "FAIL" if "fail" in seen else "ok"
+
+    lines = [("ranks per node", [str(column) for column in columns])]
+    lines += ((count(row, "node"), [cell(Shape(row, column)) for column in columns]) for row in rows)
+    return [f"{head:<14}" + "".join(f"{text:>6}" for text in cells) for head, cells in lines]
+
+
+def _in_vain(finding: Finding, trials: Sequence[TrialRecord]) -> list[str]:
+    """Leaves out the parts of a workaround that were tried to see if the rest is needed."""
+    lines: dict[str, str] = {}
+    cured = False
+    for trial in trials:
+        if trial.env and trial.result == "fail" and not (cured and trial.purpose == "workaround"):
+            elsewhere = f" (then {trial.failed_layer} fails with {trial.cause})" * (trial.failed_layer != finding.layer)
+            lines[name_settings(trial.env)] = elsewhere
+        if trial.env and trial.result != "unknown":
+            cured = trial.result == "pass" or (cured and trial.purpose == "workaround")
+    shown = [shorten(settings, 100) + elsewhere for settings, elsewhere in lines.items()]
+    return shown if len(shown) <= _MOST_LINES else [*shown[: _MOST_LINES - 1], "; ".join(shown[_MOST_LINES - 1 :])]
+
+
+def _cure(workaround: Workaround, trials: Sequence[TrialRecord]) -> list[str]:
+    results = [trial.result for trial in trials if trial.env == workaround.env]
+    passes = results.count("pass")
+    if workaround.verified:
+        state = f"verified: the whole job passed {passes} times with this, and failed again without it"
+        if workaround.busbw_gbps is not None:
+            state += f"; all-reduce bus bandwidth with it is {gbps(workaround.busbw_gbps)} GB/s"
+    elif passes:
+        state = "not verified: the whole job passed with this, but the proof was not finished"
+    elif "fail" in results:
+        state = "not verified: it gets past this failure, but a later layer fails"
+    else:
+        state = "not verified: it was not tried"
+    return [*_exports(workaround.env), *state.split("; ")]

@@ -1,0 +1,127 @@
+"""What a search is made of. A search is a generator: it yields a round of trials, and is sent their results.
+
+So it needs no cluster to be tested, and whoever runs it may stop after any round.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from preflight.report.model import Finding
+
+T = TypeVar("T")
+Ranks = tuple[int, ...]  # of the whole job, in the order that they have in the trial
+Settings = Mapping[str, str | None]  # None unsets
+Verdict = Literal["pass", "fail", "unknown"]  # only the failure under study counts as "fail"
+
+
+@dataclass(frozen=True)
+class Ask:
+    purpose: str
+    ranks: Ranks
+    env: Settings = field(default_factory=dict)
+    every_layer: bool = False  # and not only up to the one that failed
+    patient: bool = False  # a hang must last the whole --timeout
+
+
+@dataclass(frozen=True)
+class Result:
+    verdict: Verdict
+    hurried: bool = False  # it was taken for a hang before --timeout
+    got_further: bool = False  # the failed layer passed, and a later one did not
+    busbw_gbps: float | None = None
+    findings: Sequence[Finding] = ()
+
+
+Search = Generator[list[Ask], list[Result], T]
+
+
+class Contradiction(Exception):
+    """One and the same trial has both passed and failed, so no comparison of trials can be trusted."""
+
+    def __init__(self, ranks: Ranks, only_slow: bool) -> None:
+        self.ranks, self.only_slow = ranks, only_slow
+
+
+class Notebook:
+    """The results of the trials that left the settings as they were."""
+
+    def __init__(self) -> None:
+        self.results: dict[Ranks, list[Result]] = {}
+        self._just_failed: set[Ranks] = set()
+
+    def latest(self, ranks: Ranks) -> Verdict | None:
+        return self.results[ranks][-1].verdict if ranks in self.results else None
+
+    def just_failed(self, ranks: Ranks) -> bool:
+        """Whether the last round shows that the fault is still there."""
+        return ranks in self._just_failed
+
+    def verdicts(self, purpose: str, groups: Sequence[Ranks]) -> Search[list[Verdict]]:
+        """Runs only what has not been run before."""
+        yield from self.run([Ask(purpose, ranks) for ranks in dict.fromkeys(groups) if ranks not in self.results])
+        return [self.results[ranks][-1].verdict for ranks in groups]
+
+    def fails(self, purpose: str, ranks: Ranks) -> Search[bool]:
+        return (yield from self.verdicts(purpose, [ranks])) == ["fail"]
+
+    def run(self, asks: list[Ask]) -> Search[list[Result]]:
+        if not asks:
+            return []
+        results = yield asks
+        self._just_failed = {ask.ranks for ask, each in zip(asks, results, strict=True) if each.verdict == "fail"}
+        for ask, result in zip(asks, results, strict=True):
+            history = self.results.setdefault(ask.ranks, [])
+            history.append(result)
+            if {"pass", "fail"} <= {each.verdict for each in history}:
+                only_slow = ask.patient and all(each.hurried for each in history[:-1])
+                if only_slow:
+                    self._forget_hurried()
+                raise Contradiction(ask.ranks, only_slow)
+        return results
+
+    def _forget_hurried(self) -> None:
+        patient = {ranks: [each for each in results if not each.hurried] for ranks, results in self.results.items()}
+        self.results = {ranks: results for ranks, results in patient.items() if results}
+
+
+def waves(asks: Iterable[Ask]) -> list[list[int]]:
+    """The positions of a round's trials, split so that no rank is needed twice at a time."""
+    found: list[tuple[list[int], set[int]]] = []
+    for position, ask in enumerate(asks):
+        wave = next((wave for wave in found if wave[1].isdisjoint(ask.ranks)), None)
+        if wave is None:
+            found.append(wave := ([], set()))
+        wave[0].append(position)
+        wave[1].update(ask.ranks)
+    return [positions for positions, _ in found]
+
+
+def side_by_side(searches: Iterable[Search[None]]) -> Search[None]:
+    """Several searches, sharing their rounds."""
+    waiting = [(search, asks) for search in searches if (asks := next(search, None))]
+    while waiting:
+        results = iter((yield [ask for _, asks in waiting for ask in asks]))
+        answered, waiting = waiting, []
+        for search, asks in answered:
+            try:
+                waiting.append((search, search.send([next(results) for _ in asks])))
+            except StopIteration:
+                continue
+
+
+def fewest(most: int, fails: Callable[[int], Search[bool]], from_below: bool = True) -> Search[int]:
+    """The least number from 1 to `most` that fails, given that `most` does.
+
+    `from_below` doubles before it halves, which pays if the answer is small: a pass is quick, and a hang is not.
+    """
+    passing, failing = 0, most
+    while failing - passing > 1:
+        number = (passing + failing + 1) // 2
+        if from_below:
+            number = min(number, max(2 * passing, 1))
+        if (yield from fails(number)):
+            failing = number
+        else:
+            passing = number
+    return failing

@@ -1,0 +1,303 @@
+"""The settings that might cure a failure, and which of them can matter to this one."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from preflight.diagnose import rdma_ports
+from preflight.diagnose.network_facts import SETTINGS
+from preflight.diagnose.notebook import Settings
+from preflight.host.settings import MASK
+from preflight.report.model import Finding
+
+_MOST_INTERFACES = 2
+_MOST_SINGLE_REMOVALS = 4
+_VIRTUAL = ("lo", "docker", "virbr", "veth", "br-", "cni", "flannel", "tun")
+_REMOVABLE = {
+    "gloo": re.compile(r"(GLOO|TORCH|PYTORCH)_\w+|LD_PRELOAD"),
+    "nccl": re.compile(r"(NCCL|TORCH|PYTORCH|OFI_NCCL|FI|UCX)_\w+|LD_PRELOAD|LD_LIBRARY_PATH"),
+}
+# What only logs, what an image or torchrun sets for itself, and what a build reads.
+_INERT = re.compile(
+    r"NCCL_(DEBUG\w*|RAS_\w+|HOSTID)|TORCH_(LOGS\w*|CPP_LOG_LEVEL|SHOW_\w+|FR_\w+|HOME|\w*CACHE\w*|CUDA_ARCH_LIST)"
+    r"|TORCH_NCCL_(ASYNC_ERROR_HANDLING|TRACE_\w+|DUMP_\w+|DEBUG_\w+)|\w+_(VERSION|BUILD_NUMBER|HOME)"
+)
+_GPU_ONLY = re.compile(r"(PY)?TORCH_(NCCL|CUDA|CUDNN|NVML)_\w+")
+# The job may not run at all without one of these, which would hide that removing some other helps.
+_LOAD_BEARING = re.compile(r"\w+_(IFNAME|IB_HCA|IB_GID_INDEX|IB_DISABLE|NET|COMM_ID|PROVIDER)|LD_\w+")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    env: Settings
+    reveals: str
+    fix: str
+    cause: str | None = None  # of a failure that had no clear one, once this cures it
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    finding: Finding
+    backend: str
+    ranks_by_node: Mapping[str, Sequence[int]]
+    environments: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    transports: Sequence[str] = ()  # as far as NCCL's log got
+    tries: Sequence[tuple[str, str]] = ()
+
+    @property
+    def several_nodes(self) -> bool:
+        return len(self.ranks_by_node) > 1
+
+    @property
+    def shared_nodes(self) -> bool:
+        return any(len(ranks) > 1 for ranks in self.ranks_by_node.values())
+
+    @property
+    def communicates(self) -> bool:
+        """Whether a transport can be what failed."""
+        before = self.finding.layer in ("rendezvous", "environment", "device", "network")
+        own_fault = self.finding.cause in ("user_exception", "model_mismatch", "collective_mismatch")
+        return (self.several_nodes or self.shared_nodes) and not before and not own_fault
+
+    @cached_property
+    def settings(self) -> dict[str, list[str]]:
+        """Each variable's values, one for each node that sets it."""
+        found: dict[str, list[str]] = {}
+        for settings in self.facts("settings"):
+            for name, value in settings.items():
+                found.setdefault(name, []).append(value)
+        return found
+
+    def facts(self, key: str) -> list[Any]:
+        return [environment[key] for environment in self.environments.values() if environment.get(key)]
+
+    def has(self, env: Settings) -> bool:
+        nodes = len(self.ranks_by_node)
+        return all(
+            self.settings.get(name, []) == ([] if value is None else [value] * nodes) for name, value in env.items()
+        )
+
+    def may_use(self, transport: str) -> bool:
+        """NCCL connects lazily, so a log that stops early rules out only the other way of making the same hop."""
+        rivals = ("NET/",) if transport.startswith("NET/") else ("P2P", "SHM")
+        chosen = [each for each in self.transports if each.startswith(rivals)]
+        possible = self.several_nodes if transport.startswith("NET/") else self.shared_nodes
+        return possible and (not chosen or any(each.startswith(transport) for each in chosen))
+
+    def nccl_from(self, *release: int) -> bool:
+        versions = [tuple(map(int, re.findall(r"\d+", str(version))[:2])) for version in self.facts("nccl")]
+        return max(versions, default=release) >= release
+
+    @property
+    def nvlink(self) -> bool:
+        """True also where NVML did not say."""
+        return any(gpu.get("nvlinks") != 0 for gpus in self.facts("gpus") or [[{}]] for gpu in gpus)
+
+    @property
+    def rdma(self) -> bool:
+        ports = any(rdma_ports.active(dict(environment)) for environment in self.environments.values())
+        return ports and self.may_use("NET/") and "NET/Socket" not in self.transports
+
+    @property
+    def plugin(self) -> bool:
+        return self.may_use("NET/") and not {"NET/IB", "NET/IB/GDRDMA", "NET/Socket"} & set(self.transports)
+
+
+@dataclass(frozen=True)
+class Switch:
+    setting: str
+    matters: Callable[[Circumstances], bool]
+    reveals: str
+    fix: str
+    cause: str | None = None
+
+
+_ACS = "On bare metal, have ACS turned off on the PCIe switches and boot with iommu=pt; else check the driver."
+
+# NCCL's isolating switches, from the one that costs least in speed to the one that costs most.
+SWITCHES = (
+    Switch(
+        "NCCL_CUMEM_HOST_ENABLE=0",
+        lambda job: job.nccl_from(2, 24),
+        "NCCL's host buffers from CUDA's virtual memory API fail, as they do where NUMA is hidden.",
+        "Give the container or VM access to NUMA (--cap-add SYS_NICE in Docker), or use NCCL 2.26.5 or later.",
+    ),
+    Switch(
+        "NCCL_CUMEM_ENABLE=0",
+        lambda job: job.nccl_from(2, 19),
+        "NCCL's use of CUDA's virtual memory API fails here, or its connecting at first use does.",
+        "Update the NVIDIA driver and NCCL.",
+    ),
+    Switch(
+        "NCCL_PROTO=^LL128",
+        lambda job: job.nvlink,
+        "The LL128 protocol fails. It needs hardware that keeps 128-byte stores whole.",
+        "Keep the setting, and report the machine's topology to its vendor or to NVIDIA.",
+    ),
+    Switch(
+        "NCCL_NVLS_ENABLE=0",
+        lambda job: job.nvlink and job.may_use("P2P"),
+        "NVLink SHARP, the NVSwitch's multicast, fails.",
+        "Have nvidia-fabricmanager restarted at the driver's version. The GPUs may need a reset first.",
+        "fabric_manager",
+    ),
+    Switch(
+        "NCCL_P2P_LEVEL=NVL",
+        lambda job: job.nvlink and job.may_use("P2P"),
+        "Direct transfers between GPUs fail over PCIe, though not over NVLink: suspect ACS or the IOMMU.",
+        _ACS,
+        "p2p_broken",
+    ),
+    Switch(
+        "NCCL_MNNVL_ENABLE=0",
+        lambda job: job.nvlink and job.several_nodes and job.nccl_from(2, 21),
+        "NVLink between nodes fails.",
+        "Have the IMEX service and its channels checked on every node.",
+        "fabric_manager",
+    ),
+    Switch(
+        "NCCL_ALGO=Ring",
+        lambda job: job.finding.layer != "broadcast",  # a broadcast knows no other
+        "One of NCCL's other algorithms (tree, NVLS, CollNet) or a connection that only it makes fails.",
+        "Try another release of NCCL, and have the paths checked that a ring does not use.",
+    ),
+    Switch(
+        "NCCL_PROTO=Simple",
+        lambda job: True,
+        "NCCL's low-latency protocols fail.",
+        "Try another release of NCCL, and report it to NVIDIA.",
+    ),
+    Switch(
+        "NCCL_NET_GDR_LEVEL=LOC",
+        lambda job: job.rdma,
+        "GPUDirect RDMA fails, while RDMA through host memory works.",
+        "Have nvidia-peermem or DMA-BUF checked, and ACS between the GPUs and the adapters.",
+        "ib_fault",
+    ),
+    Switch(
+        "NCCL_NET_PLUGIN=none",
+        lambda job: job.plugin,
+        "NCCL's external network plugin fails.",
+        "Install the plugin's release that matches this NCCL and the fabric's libraries.",
+    ),
+    Switch(
+        "NCCL_P2P_DISABLE=1",
+        lambda job: job.may_use("P2P"),
+        "Direct transfers between GPUs fail: suspect ACS or the IOMMU.",
+        _ACS,
+        "p2p_broken",
+    ),
+    Switch(
+        "NCCL_SHM_DISABLE=1",
+        lambda job: job.may_use("SHM"),
+        "Transfers through shared host memory fail.",
+        "Check the size of /dev/shm, that a node's ranks share it, and that systemd's RemoveIPC is off.",
+    ),
+    Switch(
+        "NCCL_IB_DISABLE=1",
+        lambda job: job.rdma,
+        "RDMA fails, while TCP works.",
+        "Check the RDMA ports with `ibstat` and `ib_write_bw`, and the limit on locked memory.",
+        "ib_fault",
+    ),
+    Switch(
+        "NCCL_NET=Socket",
+        lambda job: job.rdma or job.plugin,
+        "The fast network or its plugin fails, while TCP works.",
+        "Check the fabric's ports and libraries on every node, and the limit on locked memory.",
+        "ib_fault",
+    ),
+)
+
+
+def candidates(job: Circumstances) -> list[Candidate]:
+    """In the order to try them: what the evidence points at, what the user asks for, then by cost in speed."""
+    switches = [
+        Candidate(dict([switch.setting.split("=", 1)]), switch.reveals, switch.fix, switch.cause)
+        for switch in SWITCHES
+        if job.backend == "nccl" and job.communicates and switch.matters(job)
+    ]
+    if job.backend == "nccl" and job.communicates and job.rdma:
+        switches[-2:-2] = _adapters(job)  # before those that give up RDMA
+    found: list[Candidate] = []
+    for candidate in (*_suggested(job), *users_own(job.tries), *_removals(job), *_interfaces(job), *switches):
+        if not job.has(candidate.env) and all(candidate.env != each.env for each in found):
+            found.append(candidate)
+    return found
+
+
+def users_own(tries: Sequence[tuple[str, str]]) -> list[Candidate]:
+    return [Candidate({name: value}, "", "") for name, value in tries]
+
+
+def _interface(job: Circumstances, env: Settings) -> Candidate:
+    backend, name = "NCCL" if job.backend == "nccl" else "gloo", (env[SETTINGS[job.backend]] or "").removeprefix("=")
+    if job.finding.cause == "loopback_hostname":
+        fix = "Map each node's host name to its real address in /etc/hosts."
+        return Candidate(env, f"The network is sound: {backend} only takes the wrong address from the host name.", fix)
+    reveals = f"The interface that {backend} takes now does not carry the job, and {name} does."
+    if job.finding.cause == "wrong_interface":
+        return Candidate(env, reveals, "Keep the setting in the job script. It is the repair.")
+    return Candidate(env, reveals, f"Have the other interface's network checked, since {name} may be the slower one.")
+
+
+def _suggested(job: Circumstances) -> Iterator[Candidate]:
+    if job.finding.workaround:
+        yield _interface(job, job.finding.workaround.env)
+
+
+def _interfaces(job: Circumstances) -> Iterator[Candidate]:
+    if job.finding.layer != "network" and not job.communicates:
+        return
+    if not job.several_nodes:
+        offered = [["lo"]] if job.finding.layer in ("network", "process_group") else []
+    elif job.finding.layer == "network":
+        offered = job.facts("connecting_interfaces")
+    else:  # the network layer had no reason to dial the others, and will in the trial
+        offered = [
+            [each["name"] for each in interfaces if each.get("up") and not each["name"].startswith(_VIRTUAL)]
+            for interfaces in job.facts("interfaces")
+        ]
+    nodes = len(job.ranks_by_node)
+    having = Counter(name for names in offered for name in set(names))
+    speeds = {each["name"]: each.get("speed_mbps") or 0 for some in job.facts("interfaces") for each in some}
+    unused = [name for name in having if having[name] == nodes and job.facts("interface") != [name] * nodes]
+    for name in sorted(unused, key=lambda name: (-speeds.get(name, 0), name))[:_MOST_INTERFACES]:
+        yield _interface(job, {SETTINGS[job.backend]: f"={name}" if job.backend == "nccl" else name})
+
+
+def _adapters(job: Circumstances) -> Iterator[Candidate]:
+    """Left alone, NCCL takes every active port, be it a storage network's or one of another kind."""
+    ports = [port for environment in job.environments.values() for port in rdma_ports.active(dict(environment))]
+    kinds: dict[tuple[float, str], set[str]] = {}
+    for port in ports:
+        kind = port.get("rate_gbps") or 0, port.get("link_layer") or ""
+        kinds.setdefault(kind, set()).add(rdma_ports.name_port(port))
+    for kind in sorted(kinds, reverse=True)[:2] if len(kinds) > 1 else ():
+        yield Candidate(
+            {"NCCL_IB_HCA": "=" + ",".join(sorted(kinds[kind]))},
+            "One of the other RDMA ports does not reach its peers, or is of another fabric.",
+            "Keep the setting if those ports serve storage or management; else have them checked with `ibstat`.",
+            "ib_fault",
+        )
+
+
+def _removals(job: Circumstances) -> Iterator[Candidate]:
+    names = [
+        name
+        for name, values in job.settings.items()
+        if _REMOVABLE[job.backend].fullmatch(name) and not _INERT.fullmatch(name) and MASK not in values
+        if job.backend == "nccl" or not _GPU_ONLY.fullmatch(name)
+        if job.finding.layer != "network" or re.fullmatch(r"(NCCL|GLOO)_(SOCKET_\w+|COMM_ID)", name)
+    ]
+    singles = names if len(names) <= _MOST_SINGLE_REMOVALS else list(filter(_LOAD_BEARING.fullmatch, names))
+    for bundle in ([name for name in names if name not in singles], *([name] for name in singles)):
+        if bundle:
+            yield Candidate(
+                dict.fromkeys(bundle),
+                "A setting of the job's own brings the failure on.",
+                "Take it out of the job script, shell profile or image that sets it.",
+            )
