@@ -166,6 +166,9 @@ class Ledger:
         for finding in outcome.failures:
             if nodes := [node for node in finding.nodes if node in lost and node in self.remaining]:
                 self.reject(finding, nodes)
+        if others := lost & self.remaining.keys():  # the judge blames someone else
+            self.fail(outcome.failures[0], set_aside=others)
+        self._notice_lead_cut_off()
         stuck = cluster.unkillable.intersection(evidence.nodes)
         for node in sorted(stuck & self.remaining.keys()):
             summary = f"a worker on {node} cannot be killed, as when it hangs in a driver"
@@ -184,6 +187,25 @@ class Ledger:
     def close(self, accepted: Iterable[str]) -> None:
         self.acceptance.good_nodes = sorted(set(accepted) - self._bad - self._doubted, key=natural_key)
         self.report.notes.remove(_UNFINISHED)
+
+    def _notice_lead_cut_off(self) -> None:
+        """When the lead's own link fails, every other node seems to, one trial at a time."""
+        cluster = self.lead.cluster
+        lead = cluster.lead_node
+        cut = {cluster.supervisors[name].node for name, cause in cluster.lost.items() if cause == "link_down"}
+        if len(cut) > 1 and self.remaining.keys() - self._bad <= {lead} and lead not in self._bad:
+            self.report.findings[:] = [
+                finding
+                for finding in self.report.findings
+                if finding.cause != "link_down" or not any(lead in link for link in finding.links)
+            ]
+            self._bad = {node for finding in self.report.findings for node in finding.exclude}
+            for node in cut - self._bad:
+                layers = self._nodes[node].layers
+                self._nodes[node].layers = {name: status for name, status in layers.items() if status != "fail"}
+            summary = f"{lead} can no longer reach any other node ({name_nodes(cut)})"
+            ranks = [rank.number for rank in self.ranks[lead]]
+            self.reject(Finding(self.stage, "link_down", summary, ranks, [lead]), [lead])
 
     def _place(self, finding: Finding) -> Finding:
         """A layer that the report does not list is charged to the stage that ran it."""

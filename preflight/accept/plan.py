@@ -31,9 +31,10 @@ class Order:
         if self.profile:
             self._hold_to_profile(ledger)
         # A node whose peers are all out has shown nothing of its network, and not tested is not passed.
-        paired = {node.name for node in lead.report.nodes if node.layers.get("pairs") in ("pass", "warn")}
-        by_itself = len(ledger.ranks) == 1 and not lead.report.findings
-        ledger.close(node for node in ledger.remaining if by_itself or node in paired)
+        passed = [node.name for node in lead.report.nodes if node.layers.get("together") in ("pass", "warn")]
+        if len(passed) == 1 and (len(ledger.ranks) > 1 or lead.report.world_size > len(lead.cluster.ranks)):
+            lead.report.notes.append(f"{passed.pop()} is undecided, since no sound node was left to test it with.")
+        ledger.close(node for node in passed if node in ledger.remaining)
 
     async def _test(self, ledger: Ledger) -> None:
         ledger.begin("alone")

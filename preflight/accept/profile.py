@@ -89,12 +89,14 @@ def load(path: Path) -> Profile:
 def parse(text: str) -> Profile:
     """Raises ValueError, naming the key."""
     try:
-        document = tomllib.loads("\n".join(re.split(r"\r\n?|\n", text)))
+        document = tomllib.loads(re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " "))  # as when pasted
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ValueError(f"not valid TOML: {error}") from None
     version = document.pop("format", 1)
-    if type(version) is not int or not 1 <= version <= FORMAT:
-        raise ValueError(f"its format is {version!r}, and this preflight reads format {FORMAT}; is it a later one's?")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"format is {shorten(repr(version), 60)}, but must be a whole number from 1, without quotes")
+    if version > FORMAT:
+        raise ValueError(f"its format is {version}, and this preflight reads up to {FORMAT}: it needs a later release")
     profile = {}
     for key, value in _flatten(document):
         if key not in _KEYS:
