@@ -93,8 +93,8 @@ class Circumstances:
 
     @property
     def nvlink(self) -> bool:
-        """True also where NVML did not say."""
-        return any(gpu.get("nvlinks") != 0 for gpus in self.facts("gpus") or [[{}]] for gpu in gpus)
+        """True also where NVML was not there to ask."""
+        return not self.facts("gpus") or any(gpu.get("nvlinks") for gpus in self.facts("gpus") for gpu in gpus)
 
     @property
     def rdma(self) -> bool:
@@ -222,6 +222,7 @@ def candidates(job: Circumstances) -> list[Candidate]:
     ]
     if job.backend == "nccl" and job.communicates and job.rdma:
         switches[-2:-2] = _adapters(job)  # before those that give up RDMA
+    switches.sort(key=lambda switch: switch.cause != job.finding.cause)
     found: list[Candidate] = []
     for candidate in (*_suggested(job), *users_own(job.tries), *_removals(job), *_interfaces(job), *switches):
         if not job.has(candidate.env) and all(candidate.env != each.env for each in found):

@@ -1,0 +1,67 @@
+"""Runs the experiments' logic against a rule that says which trials fail. No process is started."""
+
+from dataclasses import dataclass, field
+
+from preflight.diagnose.inquiry import Inquiry
+from preflight.diagnose.notebook import Ask, Result, waves
+from preflight.report.model import Finding
+
+
+@dataclass
+class Seen:
+    """What a fault can depend on."""
+
+    ask: Ask
+    places: list[tuple[int, int]]  # the node's number and the local rank, by rank in the trial
+    number: int  # of the trial
+
+    @property
+    def nodes(self):
+        return {node for node, _ in self.places}
+
+    @property
+    def size(self):
+        return len(self.places)
+
+    @property
+    def env(self):
+        return self.ask.env
+
+
+@dataclass
+class Ending:
+    finding: Finding
+    rounds: int = 0
+    trials: list[tuple[Ask, Result]] = field(default_factory=list)
+
+    @property
+    def excluded(self):
+        return {int(node[1:]) for node in self.finding.exclude}
+
+    def count(self, purpose):
+        return sum(ask.purpose == purpose for ask, _ in self.trials)
+
+
+def simulate(sizes, fails, finding=None, most_rounds=None, **options):
+    """`sizes` are the ranks on the nodes n0, n1... `fails(seen)` returns a truth value, or else a whole Result."""
+    places = [(node, local) for node, size in enumerate(sizes) for local in range(size)]
+    ranks_by_node = {}
+    for rank, (node, _) in enumerate(places):
+        ranks_by_node.setdefault(f"n{node}", []).append(rank)
+    ending = Ending(finding or Finding("broadcast", "collective_timeout", "it hung"))
+    search = Inquiry([ending.finding], ranks_by_node, **options).run()
+    asks = next(search)
+    while most_rounds is None or ending.rounds < most_rounds:
+        assert ending.rounds < 5000, "the search does not end"
+        results = []
+        for ask in asks:
+            assert 0 < len(set(ask.ranks)) == len(ask.ranks)
+            answer = fails(Seen(ask, [places[rank] for rank in ask.ranks], len(ending.trials)))
+            results.append(answer if isinstance(answer, Result) else Result("fail" if answer else "pass"))
+            ending.trials.append((ask, results[-1]))
+        ending.rounds += len(waves(asks))
+        try:
+            asks = search.send(results)
+        except StopIteration:
+            break
+    return ending

@@ -1,0 +1,53 @@
+"""Telling the failure under study from another, and a hang from a slow trial."""
+
+from preflight.diagnose.evidence import LayerEvidence, RankEvidence
+from preflight.diagnose.likeness import FirstFailure, Patience
+from preflight.report.model import Finding
+
+
+def layer(name="mine", stalled=None, state="running", **fields):
+    return LayerEvidence(name, "gloo", [RankEvidence(0, "n0", state, **fields)], stalled_seconds=stalled)
+
+
+def failure(cause, name="mine", **fields):
+    return layer(name, state="raised" if fields else "died", **fields), [Finding(name, cause, "")]
+
+
+def test_a_probe_that_cannot_run_on_fewer_ranks_is_another_failure():
+    mount = failure("user_exception", error="OSError: no /data on n1", stack=["mine.py:9 in probe"])
+    first = FirstFailure(*mount)
+    assert first.recurs(*failure("user_exception", error="OSError: no /data on n0", stack=["mine.py:9 in probe"]))
+    assert not first.recurs(*failure("user_exception", error="ValueError: no rank 1", stack=["mine.py:4 in probe"]))
+    assert not FirstFailure(*failure("native_crash")).recurs(*mount)
+
+
+def test_a_failure_may_change_its_face_but_not_its_layer():
+    first = FirstFailure(*failure("collective_mismatch"))
+    assert first.recurs(*failure("wrong_result"))
+    assert not first.recurs(*failure("collective_mismatch", "ddp"))
+    assert not first.recurs(*failure("internal_error"))
+    assert FirstFailure(*failure("link_down")).recurs(*failure("link_down", "network"))
+
+
+def test_the_deadline_follows_what_passed_and_never_exceeds_the_timeout():
+    patience, deadlines = Patience(30, "gloo"), []
+    for evidence, seconds in [(layer(stalled=30), 30.2), (layer(state="done"), 2), (layer(state="done"), 20)]:
+        patience.learn(evidence, seconds, 30)
+        deadlines.append(patience.deadline)
+    assert deadlines == [3, 6, 30]
+
+
+def test_a_short_deadline_is_believed_only_where_the_whole_timeout_was_waited():
+    patience = Patience(30, "gloo")
+    patience.learn(layer(stalled=30, step="from rank 7", stack=["a.py:1"]), 30, 30)
+    elsewhere = layer(stalled=3, step="from rank 1", stack=["a.py:2"])
+    patience.learn(elsewhere, 3, 3)
+    assert not patience.was_too_short(layer(stalled=3, step="from rank 1", stack=["a.py:1"]), 3)
+    assert patience.was_too_short(elsewhere, 3)
+    assert not patience.was_too_short(elsewhere, 30)
+
+
+def test_a_pass_that_left_out_sizes_to_meet_the_deadline_is_no_pass():
+    cut = layer("all_reduce", state="done", records={"cut_short": "stopped at 1 MiB: more might outlast --timeout."})
+    assert Patience(30, "gloo").was_too_short(cut, 3)
+    assert not Patience(30, "gloo").was_too_short(layer("all_reduce", state="done"), 3)

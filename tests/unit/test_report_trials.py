@@ -1,0 +1,46 @@
+"""The rows that the experiments add to the text verdict."""
+
+from preflight.report.model import Finding, Node, Report, Shape, TrialRecord, Workaround
+from preflight.report.trials import experiment_rows
+
+
+def trial(purpose, result, nodes="n[1-3]", size=3, layer="ddp", **env):
+    failed = (layer, "native_crash") if result == "fail" else (None, None)
+    return TrialRecord(purpose, result, nodes, nodes, Shape(size, 1), [], 1, env, *failed)
+
+
+def rows(*trials, **fields):
+    finding = Finding("ddp", "native_crash", "", reproducible=True, **fields)
+    report = Report("fail", 1, "gloo", 3, findings=[finding], nodes=[Node(f"n{n}") for n in (1, 2, 3)])
+    report.trials = [trial("repeat", "fail"), *trials]
+    return experiment_rows(report, finding)
+
+
+def test_an_exclusion_is_proven_only_by_the_rest_passing_together():
+    def proof(*trials):
+        return rows(*trials, exclude=["n3"])["nodes"][-1].partition(":")[0]
+
+    assert proof(trial("verify", "pass", "n[1-2]", 2)) == "proven"
+    assert proof() == proof(trial("verify", "fail", "n[1-2]", 2)) == "not proven"
+    assert proof(trial("verify", "unknown", "n[1-2]", 2)) == proof(trial("verify", "pass", "n1", 1)) == "not proven"
+
+
+def test_the_grid_shows_where_it_depends_on_who_takes_part():
+    found = rows(
+        trial("locate", "pass", "n1", 1), trial("locate", "fail", "n3", 1), trial("locate", "pass", "n[1-2]", 2)
+    )
+    assert [line.split()[-1] for line in found["shapes"]] == ["1", "some", "ok", "FAIL"]
+    assert found["nodes"] == ["alone: n3 failed; n1 passed", "in pairs: n[1-2] passed"]
+
+
+def test_what_was_in_vain_leaves_out_the_trimming_of_a_cure():
+    found = rows(
+        trial("workaround", "fail", A="1"),
+        trial("workaround", "fail", layer="fsdp2", B="1"),
+        trial("workaround", "pass", C=None, D=None),
+        trial("workaround", "fail", C=None),
+        workaround=Workaround({"C": None, "D": None}, verified=False),
+    )
+    assert found["in vain"] == ["A=1", "B=1 (then fsdp2 fails with native_crash)"]
+    assert found["cure"][:2] == ["unset C", "unset D"]
+    assert found["cure"][2].startswith("not verified")

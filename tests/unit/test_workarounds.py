@@ -1,0 +1,130 @@
+"""Which settings are tried, and what it takes for one to be called verified."""
+
+import subprocess
+
+import pytest
+
+from preflight.diagnose.notebook import Result
+from preflight.diagnose.workarounds import Circumstances, candidates, users_own
+from preflight.report import trials
+from preflight.report.describe import name_settings
+from preflight.report.model import Finding, Workaround
+from tests.support.simulated_job import simulate
+
+PORT = {"device": "mlx5_0", "port": 1, "state": "ACTIVE", "rate_gbps": 400, "link_layer": "InfiniBand"}
+
+
+def offered(backend="nccl", nodes=1, ranks=2, layer="broadcast", cause="collective_timeout", transports=(), **facts):
+    ranks_by_node = {f"n{node}": range(node * ranks, (node + 1) * ranks) for node in range(nodes)}
+    environments = dict.fromkeys(ranks_by_node, facts)
+    return candidates(Circumstances(Finding(layer, cause, ""), backend, ranks_by_node, environments, transports))
+
+
+def names(found):
+    return [name_settings(candidate.env) for candidate in found]
+
+
+def test_a_desktop_tries_nothing_for_nvlink_or_the_network():
+    assert names(offered(gpus=[{"nvlinks": None}], nccl="2.21.5", transports=["P2P"])) == [
+        *("NCCL_CUMEM_ENABLE=0", "NCCL_PROTO=Simple", "NCCL_P2P_DISABLE=1")
+    ]
+
+
+def test_a_switch_for_the_cause_that_the_verdict_names_comes_first():
+    assert names(offered(cause="p2p_broken", gpus=[{"nvlinks": 0}]))[0] == "NCCL_P2P_DISABLE=1"
+
+
+def test_a_cluster_gives_up_the_least_speed_first():
+    found = names(offered(nodes=2, rdma=[PORT], gpus=[{"nvlinks": 18}]))
+    order = ["NCCL_P2P_LEVEL=NVL", "NCCL_NET_GDR_LEVEL=LOC", "NCCL_P2P_DISABLE=1", "NCCL_IB_DISABLE=1"]
+    assert [name for name in found if name in order] == order
+
+
+@pytest.mark.parametrize(
+    ("facts", "pointless"),
+    [
+        ({"transports": ["SHM"]}, "P2P"),
+        ({"nodes": 2, "ranks": 1}, "P2P"),
+        ({"nodes": 2}, "_IB_"),
+        ({"nodes": 2, "rdma": [PORT], "transports": ["NET/Socket"]}, "_IB_"),
+        ({"settings": {"NCCL_P2P_DISABLE": "1"}}, "NCCL_P2P_DISABLE=1"),
+        ({"backend": "gloo", "settings": {"NCCL_ALGO": "Tree", "TORCH_NCCL_BLOCKING_WAIT": "1"}}, "NCCL"),
+        ({"cause": "user_exception"}, "NCCL"),
+        ({"layer": "device"}, "NCCL"),
+        ({"settings": {"CUDA_VISIBLE_DEVICES": "0,1", "NCCL_DEBUG": "INFO", "NCCL_TOKEN": "***"}}, "unset"),
+    ],
+)
+def test_what_cannot_matter_is_skipped(facts, pointless):
+    assert not [name for name in names(offered(**facts)) if pointless in name]
+
+
+def test_other_interfaces_and_adapters_come_from_the_nodes():
+    interfaces = [{"name": name, "up": name != "eth2"} for name in ("lo", "docker0", "eth0", "eth1", "eth2")]
+    assert names(offered("gloo", 2, interfaces=interfaces, interface="eth0")) == ["GLOO_SOCKET_IFNAME=eth1"]
+    assert names(offered(nodes=2, layer="network", connecting_interfaces=["ib0"])) == ["NCCL_SOCKET_IFNAME==ib0"]
+    storage = PORT | {"device": "mlx5_9", "rate_gbps": 100, "link_layer": "Ethernet"}
+    assert "NCCL_IB_HCA==mlx5_0:1" in names(offered(nodes=2, rdma=[PORT, storage]))
+
+
+def test_of_many_settings_the_guilty_one_is_found_in_few_trials():
+    settings = {f"GLOO_{letter}": "1" for letter in "ABCDEFGHIJKLMNOP"} | {"GLOO_SOCKET_IFNAME": "eth0"}
+    ending = simulate([2], lambda seen: "GLOO_K" not in seen.env, candidates=offered("gloo", settings=settings))
+    assert (ending.finding.workaround.env, ending.finding.workaround.verified) == ({"GLOO_K": None}, True)
+    assert ending.count("workaround") <= 9
+
+
+def test_the_p2p_hang_is_cured_straight_after_the_repeat_and_named():
+    def hangs(seen):
+        return Result("pass", busbw_gbps=9.5) if seen.env.get("NCCL_P2P_DISABLE") else seen.size > 1
+
+    ending = simulate([2], hangs, candidates=offered(gpus=[{"nvlinks": 0}]))
+    workaround = ending.finding.workaround
+    assert (workaround.env, workaround.verified, workaround.busbw_gbps) == ({"NCCL_P2P_DISABLE": "1"}, True, 9.5)
+    assert ("ACS" in workaround.reveals, ending.finding.cause) == (True, "p2p_broken")
+    assert ending.trials[1][0].purpose == "workaround"
+    proof = [(ask.purpose, ask.every_layer, ask.ranks) for ask, _ in ending.trials if ask.env == workaround.env]
+    assert (proof, ending.count("control")) == ([("workaround", True, (0, 1)), ("verify", True, (0, 1))], 1)
+
+
+def test_two_that_help_only_together_are_found_despite_one_that_harms():
+    def fails(seen):
+        return Result("unknown") if "HARM" in seen.env else not {"A", "C"} <= set(seen.env)
+
+    tries = users_own([(name, "1") for name in ("A", "HARM", "B", "C", "D")])
+    workaround = simulate([2], fails, candidates=tries).finding.workaround
+    assert (workaround.env, workaround.verified) == ({"A": "1", "C": "1"}, True)
+
+
+def test_a_fault_that_went_away_by_itself_credits_nothing():
+    finding = simulate([2], lambda seen: seen.number == 0, candidates=users_own([("A", "1")])).finding
+    assert (finding.workaround, finding.reproducible) == (None, False)
+
+
+def test_one_that_helps_only_once_is_not_credited():
+    assert simulate([2], lambda seen: seen.number != 1, candidates=users_own([("A", "1")])).finding.workaround is None
+
+
+@pytest.mark.parametrize(("rounds", "verified"), [(2, False), (3, False), (4, True)])
+def test_it_is_not_verified_before_the_last_trial(rounds, verified):
+    ending = simulate([2], lambda seen: not seen.env, most_rounds=rounds, candidates=users_own([("A", "1")]))
+    assert ending.finding.workaround.verified is verified
+
+
+@pytest.mark.parametrize("got_further", [False, True])
+def test_the_verdicts_own_suggestion_is_withdrawn_once_disproved(got_further):
+    finding = Finding("network", "wrong_interface", "", advice=["Set GLOO_SOCKET_IFNAME=eth1 on every node."])
+    finding.workaround = Workaround({"GLOO_SOCKET_IFNAME": "eth1"}, verified=False)
+    found = candidates(Circumstances(finding, "gloo", {"n0": [0], "n1": [1]}))
+    later = Result("unknown", got_further=True)
+    simulate([1, 1], lambda seen: later if seen.env and got_further else True, finding, candidates=found)
+    assert (bool(finding.advice), bool(finding.workaround)) == (got_further, got_further)
+    assert not (finding.workaround and finding.workaround.verified)
+
+
+def test_the_script_keeps_text_as_text(tmp_path):
+    value = "a b'\"$(touch ran)\n`touch ran`"
+    workaround = Workaround({"A": value, "B": None, "C": "=eth0"}, verified=True)
+    (tmp_path / "w.sh").write_text(trials.script(Finding("ddp", "unknown", "x\ntouch ran"), workaround))
+    shell = ["sh", "-c", 'B=1; . ./w.sh; printf "%s|" "$A" "${B-unset}" "$C"']
+    assert subprocess.check_output(shell, cwd=tmp_path, text=True) == f"{value}|unset|=eth0|"
+    assert not (tmp_path / "ran").exists()
