@@ -12,6 +12,7 @@ from preflight.words import count, name_nodes, name_ranks
 
 _UNEXPLAINED = ("collective_timeout", "unknown")
 _MOST_NAMED = 3
+_APPLY_IT = "Put the workaround in the job script. preflight does not apply it for you."
 
 
 class Conclusions:
@@ -42,6 +43,7 @@ class Conclusions:
         for finding in self._findings:
             finding.reproducible, finding.workaround = False, None
         self._finding.cause = self._first.cause
+        self._finding.advice = [line for line in self._finding.advice if line != _APPLY_IT]
         self._advise("It comes and goes, so a pass proves little. Note the nodes each time that it strikes.")
 
     def unsteady(self) -> None:
@@ -119,7 +121,7 @@ class Conclusions:
             catalogue = CAUSES.get(finding.cause)
             finding.advice = [line for line in finding.advice if not (catalogue and line == catalogue.fix)]
             if not any(_advises(line, workaround.env) for line in finding.advice):
-                finding.advice.append("Put the workaround in the job script. preflight does not apply it for you.")
+                finding.advice.append(_APPLY_IT)
 
     def _blame(self, ranks: list[int]) -> None:
         finding = self._finding

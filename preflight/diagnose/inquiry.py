@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from preflight.diagnose.conclusions import Conclusions
 from preflight.diagnose.cure import Cure
-from preflight.diagnose.notebook import Ask, Contradiction, Notebook, Ranks, Search, fewest
+from preflight.diagnose.notebook import Ask, Contradiction, Notebook, Ranks, Search, fewest, in_any_later_layer
 from preflight.diagnose.search import Group, Hunt
 from preflight.diagnose.workarounds import Candidate
 from preflight.report.model import Finding, Gpu, Shape
@@ -127,11 +127,23 @@ class Inquiry:
                 break
         if hunt.bad or hunt.links or self._say.excluded:
             self._say.rest_fails_too()
+        elif len(nodes) == len(hunt.smallest_failing) == 2 and (yield from self._fails_later(ranks_of, accused)):
+            self._say.convict([nodes[accused[0]]], [], [nodes[accused[0]]])
+            if (yield from self._rest_fails()):
+                self._say.rest_fails_too()
         else:
             failing = ranks_of(hunt.smallest_failing)
             self._note_failing(failing)
             alone = [self._notebook.latest(ranks_of((unit,))) for unit in rest]
             self._say.nobody_stands_out(alone, len(hunt.smallest_failing))
+
+    def _fails_later(self, ranks_of: Callable[[Group], Ranks], accused: list[int]) -> Search[bool]:
+        """The last chance with two nodes: alone, the accused may first make the faulty call in a later layer."""
+        if len(accused) != 1 or self._finding.cause == "user_exception":
+            return False
+        hunt = Hunt(Notebook(), ranks_of, accused, self._confirmations)
+        yield from in_any_later_layer(self._finding.cause, hunt.find([0, 1]))
+        return hunt.bad == set(accused)
 
     def _rest(self) -> Ranks:
         excluded = self._say.excluded

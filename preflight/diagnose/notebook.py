@@ -4,8 +4,8 @@ So it needs no cluster to be tested, and whoever runs it may stop after any roun
 """
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeVar, cast
 
 from preflight.report.model import Finding
 
@@ -108,6 +108,22 @@ def side_by_side(searches: Iterable[Search[None]]) -> Search[None]:
                 waiting.append((search, search.send([next(results) for _ in asks])))
             except StopIteration:
                 continue
+
+
+def in_any_later_layer(cause: str, search: Search[T]) -> Search[T]:
+    """The search with every layer in its trials, where `cause` in a later layer counts as the failure under study."""
+
+    def counted(result: Result) -> Result:
+        same = result.got_further and any(finding.cause == cause for finding in result.findings)
+        return replace(result, verdict="fail") if same else result
+
+    try:
+        asks = next(search)
+        while True:
+            results = yield [replace(ask, every_layer=True) for ask in asks]
+            asks = search.send(list(map(counted, results)))
+    except StopIteration as end:
+        return cast(T, end.value)
 
 
 def fewest(most: int, fails: Callable[[int], Search[bool]], from_below: bool = True) -> Search[int]:

@@ -173,7 +173,7 @@ class _Bench:
         return outcome, record
 
     def _learn(self, outcome: Outcome, timeout: float) -> None:
-        for layer in outcome.layers[: self._depth]:
+        for layer in outcome.layers:
             self._patience.learn(layer.evidence, layer.result.seconds, timeout)
 
     def _shape(self, ask: Ask) -> Shape:

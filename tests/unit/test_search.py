@@ -143,6 +143,19 @@ def test_two_nodes_convict_only_one_that_fails_alone(bad):
     assert "A third would tell" in undecided.advice[0]
 
 
+@pytest.mark.parametrize(
+    ("later", "cause", "excluded"),
+    [({1}, "native_crash", {1}), ({0, 1}, "native_crash", set()), ({1}, "wrong_result", set())],
+)
+def test_of_two_nodes_the_accused_may_fail_alone_only_in_a_later_layer(later, cause, excluded):
+    def fails(seen):
+        if len(seen.nodes) == 1 and seen.ask.every_layer and seen.nodes <= later:
+            return Result("unknown", got_further=True, findings=[Finding("all_reduce", cause, "")])
+        return len(seen.nodes) == 2
+
+    assert simulate([1, 1], fails, accusing(1, 1)).excluded == excluded
+
+
 @pytest.mark.parametrize("bad", range(7))
 def test_a_node_that_fails_only_in_a_large_job(bad):
     assert simulate([1] * 7, broken({bad}, company=5)).excluded == {bad}
