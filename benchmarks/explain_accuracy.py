@@ -1,6 +1,6 @@
 """Scores `preflight explain` on labelled logs.
 
-    python benchmarks/explain_accuracy.py FOLDER...
+    python -m benchmarks.explain_accuracy FOLDER...
 
 Each folder holds logs and a labels.jsonl with a line for each: {"file": a file or a folder, "causes": the acceptable
 answers (empty for a healthy log), "ranks": the culprits, or null where they are not scored}.

@@ -1,6 +1,6 @@
 """Times `preflight explain` on a small log against `import torch`, and on huge logs of several kinds.
 
-    python benchmarks/explain_speed.py [--megabytes 1000] [KIND...]
+    python -m benchmarks.explain_speed [--megabytes 1000] [KIND...]
 
 Each huge log has one fault in its middle, which must be found. Exits 1 if a goal is missed.
 """

@@ -565,7 +565,7 @@ _VAGUE = (
         r"NCCL [eE]rror(?: in|:| \d)": "DistBackendError: NCCL error in: NCCLUtils.hpp:275, unhandled system error, NCCL version 2.20.5",
         r"ncclSystemError": "ncclSystemError: System call (e.g. socket, malloc) or external library call failed or device error.",
         r"ncclInternalError": "ncclInternalError: Internal check failed.",
-        r"Test NCCL failure": "gpu01: Test NCCL failure common.cu:958 'unhandled system error'",
+        r"NCCL failure \S+:\d+": "gpu01: Test NCCL failure common.cu:958 'unhandled system error'",
     }),
     Signature(VAGUE, "unknown", "NCCL's watchdog ended the process", {
         r"Some NCCL operations have failed or timed out": "[Rank 6] Some NCCL operations have failed or timed out.",

@@ -44,7 +44,7 @@ def _nccl_line(facts: Facts, line: Line, _: re.Match[str]) -> None:
     before = facts.setups.get((line.host, line.pid, None))
     connects_lazily = before and before.step == "complete" and step == "connecting"
     if step and not connects_lazily:
-        facts.logs[line.file].nccl_line = line.number
+        facts.logs[line.file].met_line = line.number
         if len(facts.setups) < _MOST or before:
             facts.setups[line.host, line.pid, None] = Setup(line, step)
 
@@ -102,6 +102,10 @@ def _stopped(facts: Facts, line: Line, match: re.Match[str]) -> None:
         facts.stopped.setdefault(int(match[1]), line)
 
 
+def _met(facts: Facts, line: Line, _: re.Match[str]) -> None:
+    facts.logs[line.file].met_line = line.number
+
+
 def _killed(facts: Facts, line: Line, match: re.Match[str]) -> None:
     if len(facts.killed) < _MOST:
         facts.killed.add(int(match[1]))
@@ -135,6 +139,8 @@ CLUES: dict[str, _Note] = {
     r"DDP expects same model": _opinions,
     r"Detected mismatch between collectives": _opinions,
     r"NCCL WARN (?!Failed to open lib|NET/OFI)": _nccl_warning,
+    r"Completed store-based barrier": _met,
+    r"peer ranks\. Expected number of connected": _met,
     r"Killing subprocess (\d{1,9})": _stopped,
     r"torch/distributed/(?:run|launcher/api)\.py": lambda facts, line, match: facts.launchers.add("torchrun"),
     r"slurmstepd: ": lambda facts, line, match: facts.launchers.add("srun"),

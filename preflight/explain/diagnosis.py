@@ -78,7 +78,7 @@ def of_failure(facts: Facts, roots: list[Event], failures: list[Event]) -> Diagn
 
 
 def of_silence(facts: Facts, stop: Event | None = None) -> Diagnosis | None:
-    """A job that reports no error has still failed if its log ends while it waits."""
+    """A job that reports no error has still failed if its log ends while it waits, or while it is being stopped."""
     for event in facts.events:
         if event.kind is Kind.HINT and event.cause in _WAITING and _still_waiting(facts, event, stop):
             signature = event.signature
@@ -87,6 +87,14 @@ def of_silence(facts: Facts, stop: Event | None = None) -> Diagnosis | None:
             if event.cause == "missing_ranks":
                 _count_arrivals(facts, diagnosis)
             return diagnosis
+    for line in facts.stopped.values():
+        # torch.distributed.launch once said "Killing subprocess" after good runs too.
+        cleared_up = "closing signal" in line.text or "sigkill_handler" in line.text
+        if cleared_up and not (stop or _went_on(facts, line) or facts.logs[line.file].finish_line):
+            request = "Get the lines before and after this one."
+            return Diagnosis(
+                "unknown", "The launcher stopped the ranks, and does not say why", [line], requests=[request]
+            )
     setups = [setup for setup in facts.setups.values() if setup.line.pid]
     unfinished = [setup for setup in setups if setup.step != "complete" and not _went_on(facts, setup.line)]
     if not unfinished or len(unfinished) < len(setups):  # pastes drop lines; one rank's end shows that all got there
@@ -108,7 +116,7 @@ def _went_on(facts: Facts, line: Line) -> bool:
 
 def _still_waiting(facts: Facts, event: Event, stop: Event | None) -> bool:
     log = facts.logs[event.line.file]
-    if _went_on(facts, event.line) or log.nccl_line > event.line.number:
+    if _went_on(facts, event.line) or log.met_line > event.line.number:
         return False
     if event.cause == "peer_died" and (stop or log.finish_line or facts.counts[event.signature] < _ENDLESS):
         return False  # a few of these come at any exit
@@ -216,8 +224,8 @@ def _apply_hints(facts: Facts, diagnosis: Diagnosis) -> None:
 
 
 def _met_after(facts: Facts, hint: Event) -> bool:
-    """Ranks that went on to set up NCCL got over their trouble in meeting."""
-    return hint.cause in _WAITING and facts.logs[hint.line.file].nccl_line > hint.line.number
+    """Ranks that went on to form a group got over their trouble in meeting."""
+    return hint.cause in _WAITING and facts.logs[hint.line.file].met_line > hint.line.number
 
 
 def _compare_settings(facts: Facts, diagnosis: Diagnosis) -> None:

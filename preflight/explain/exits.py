@@ -119,8 +119,8 @@ def meaning(code: int) -> Signature:
     if code == -7:
         says = "A process died of SIGBUS, which most often means that shared memory (/dev/shm) ran out"
         return Signature(Kind.GENERAL, "shm_too_small", says, {}, rival="native_crash")
-    if code in (-4, -5, -8, -11, 0xC0000005):
-        return Signature(Kind.GENERAL, "native_crash", f"A process died of {name if code < 0 else 'a bad access'}", {})
+    if code in (-4, -5, -8, -11) or code >> 28 == 0xC:  # the latter on Windows
+        return Signature(Kind.GENERAL, "native_crash", f"A process died of {name if code < 0 else hex(code)}", {})
     if code == -6:  # also how NCCL's watchdog and any C++ exception end a process
         return Signature(Kind.VAGUE, "native_crash", "A process aborted (SIGABRT)", {})
     if code in (-1, -2, -3, -10, -12, -15):

@@ -65,7 +65,7 @@ class Log:
     trained_until: int = 0
     progress_line: int = 0
     finish_line: int = 0
-    nccl_line: int = 0  # the latest step in setting up NCCL
+    met_line: int = 0  # the latest sign that the ranks have found each other
     last: Line | None = None
 
 

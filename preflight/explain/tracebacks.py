@@ -111,7 +111,7 @@ class Tracebacks:
         if not match or "Warning: " in line.body[: match.start()]:
             return None
         traceback = self._traceback_of(line)
-        if not traceback and (match.start() or not re.search("[A-Za-z]{3}", match[2] or "")):  # or a metric
+        if not traceback and (match.start() or re.fullmatch(r"[\d\W]+", match[2] or "")):  # the latter is a metric
             return None
         traceback = traceback or Traceback(line.number, line)
         self._open.pop(_writer(traceback.first), None)

@@ -124,6 +124,9 @@ FAILURES = {
     "a progress bar that only redraws": ([nccl("gpu1", 0, RDMA, "WARN") + " 41%| 41/100 [00:10<00:20, 2.9it/s]\n" * 60], "ib_fault", []),
     "two nodes' summaries are interleaved": (
         ["".join(one + other for one, other in zip(torchrun_ends("gpu1", {0: -11}).splitlines(True), torchrun_ends("gpu2", {4: 1}).splitlines(True), strict=True))], "native_crash", []),
+    "a launcher that only clears up": ([TRAINING + "[INFO] [launch.py:428:sigkill_handler] Killing subprocess 6293\n"], "unknown", []),
+    "a wait that ended does not explain a later exit": (
+        ["Waiting in store based barrier to initialize process group for rank: 0\nRank 0: Completed store-based barrier\n" + torchrun_ends("gpu1", {1: 1})], "unknown", []),
     "a traceback that is cut off": ([TRAINING + traceback("")], "unknown", []),
     "most ranks were stopped before they spoke": ([waits(1) + torchrun_ends("gpu1", {1: -6}, [0, 2, 3])], "collective_timeout", []),
     "only the second node's log": ([waits(4, 5, 6, 7) + torchrun_ends("gpu2", {4: -6}, [5, 6, 7])], "collective_timeout", []),
@@ -142,6 +145,7 @@ HEALTHY = {
     "training": TRAINING,
     "a batch size search": traceback(OOM, caught=True) + TRAINING,
     "an error printed at the script's top level": traceback("ImportError: no apex") + TRAINING + "Training complete\n",
+    "the old launcher's last words": TRAINING + "Killing subprocess 6293\n",
     "a download that was retried": traceback("ConnectionError: reset", caught=True) + "Training complete\n",
     "a name that came to resolve": NO_NAME * 5 + TRAINING,
     "a name that came to resolve, and NCCL started": NO_NAME * 5 + init("gpu1", 0, "COMPLETE"),
