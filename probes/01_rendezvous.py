@@ -5,12 +5,16 @@ if __name__ == "__main__":
 
     run_alone(__file__)
 
+import time
+
 from preflight.runner.context import Context
 
 
 def probe(ctx: Context) -> None:
     with ctx.step("connect to the store"):
+        started = time.monotonic()
         store = ctx.store
+        ctx.record("connect_seconds", time.monotonic() - started)
 
     with ctx.step("write and read a key"):
         store.set(f"arrived/{ctx.rank}", ctx.seat.node)

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from preflight.diagnose.evidence import Judgement, LayerEvidence
 from preflight.report.model import Finding
 from preflight.words import count, name_nodes, name_ranks
 
 LAYER = "rendezvous"
+_RESOLVER_TIMEOUT = 5  # seconds, after which glibc asks again
 
 # How an attempt to reach a store or a port ended.
 Contact = Literal["open", "unresolvable", "loopback", "refused", "silent", "stranger"]
@@ -185,6 +187,15 @@ def port_taken(node: str, port: int, holder: str | None, error: str) -> Finding:
     if "in use" not in error.lower():
         return Finding(LAYER, "master_unreachable", f"{node} cannot open port {port}", nodes=[node], evidence=[error])
     return Finding(LAYER, "port_in_use", summary, nodes=[node], evidence=[error])
+
+
+def judge(evidence: LayerEvidence) -> Judgement:
+    slow = {rank.node for rank, seconds in evidence.recorded("connect_seconds") if seconds > _RESOLVER_TIMEOUT}
+    note = (
+        f"torch took over {_RESOLVER_TIMEOUT} s to connect to the store from {name_nodes(slow)}. "
+        "It looks up the name of each address, so check reverse DNS."
+    )
+    return Judgement(detail=f"{count(len(evidence.ranks), 'rank')} arrived", notes=[note] if slow else [])
 
 
 def is_loopback(host: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from preflight.diagnose import all_reduce, device, environment, failures, network, transports
+from preflight.diagnose import all_reduce, device, environment, failures, network, rendezvous, transports
 from preflight.diagnose.causes import CAUSES
 from preflight.diagnose.culprits import charge, who
 from preflight.diagnose.evidence import Judge, Judgement, LayerEvidence
@@ -10,6 +10,7 @@ from preflight.diagnose.policy import Policy
 from preflight.report.model import EXIT_BAD_NODES, EXIT_FAILED, EXIT_OUR_FAULT, EXIT_PASSED, Finding, Report
 
 _JUDGES: dict[str, tuple[Judge, ...]] = {
+    "rendezvous": (rendezvous.judge,),
     "environment": (environment.judge,),
     "device": (device.judge,),
     "network": (network.judge,),

@@ -26,7 +26,8 @@ from preflight.words import name_nodes, name_ranks
 
 _SETTLE_SECONDS = 1.0  # after the first failure, for others to show theirs
 _PROMPT_ANSWER = 1.0
-_LATE_ANSWER = 2.5
+_LATE_ANSWER = 2.0
+_ANSWERS_A_SECOND = 1000  # that even a busy store passes on
 _END_SECONDS = 25
 _FRESH_IMPORT_SECONDS = 300
 _MOST_KNOCKS = 256
@@ -152,14 +153,15 @@ class _Group:
         self._owing: set[str] = set()  # supervisors that have yet to answer the last order
         self._moved = time.monotonic()
         self._first_failure: float | None = None
+        self._halting = False
 
     def order(self, kind: str, **fields: Any) -> None:
-        for supervisor in self._supervisors:
-            self._cluster.office.order(supervisor, kind, group=self._number, **fields)
-        self._owing = self._supervisors - self._cluster.lost.keys()
+        self._cluster.office.order(self._supervisors, kind, group=self._number, **fields)
+        self._owing = {name for name in self._supervisors if name not in self._cluster.lost}
 
     def take(self, message: Message) -> None:
-        self._moved = time.monotonic()
+        if message["kind"] != "progress" or not self._halting:
+            self._moved = time.monotonic()
         for fields in message.get("ranks", ()):
             rank = self._seen[fields["rank"]] = RankEvidence(node=self._ranks[fields["rank"]].node, **fields)
             if rank.state in ("raised", "died"):
@@ -199,14 +201,14 @@ class _Group:
             seats[rank.supervisor].append(vars(seat))  # each supervisor fills in its own way to the store
             seated[rank.node] += 1
         for supervisor, own in seats.items():
-            cluster.office.order(supervisor, "start", group=self._number, seats=own, env=dict(trial.env))
+            cluster.office.order([supervisor], "start", group=self._number, seats=own, env=dict(trial.env))
         if needs_fresh_interpreter(trial.env):
             self._owing = self._supervisors - cluster.lost.keys()
             await self._until(lambda: not self._owing or bool(cluster.stop.signal), _FRESH_IMPORT_SECONDS)
 
     async def run(self, layer: Layer) -> LayerOutcome:
         cluster, started = self._cluster, time.monotonic()
-        self._seen, self._moved, self._first_failure = {}, started, None
+        self._seen, self._moved, self._first_failure, self._halting = {}, started, None, False
         self.order("run", layer=layer.name)
         stalled = await self._await_results(layer)
         seconds = time.monotonic() - started
@@ -263,9 +265,10 @@ class _Group:
         """Has every supervisor say where its workers are. Of one that does not, finds out whether it still lives."""
         cluster = self._cluster
         self.order("halt")
-        await self._until(lambda: not self._owing, _PROMPT_ANSWER)
-        while self._owing and time.monotonic() - self._moved < _PROMPT_ANSWER / 2:  # a large job is still answering
-            await self._until(lambda: not self._owing, _PROMPT_ANSWER / 2)
+        self._halting = True
+        self._moved, patience = time.monotonic(), _PROMPT_ANSWER + len(cluster.supervisors) / _ANSWERS_A_SECOND
+        while self._owing and time.monotonic() < self._moved + patience:  # for as long as answers keep coming
+            await self._until(lambda: not self._owing, self._moved + patience - time.monotonic())
         silent = [cluster.supervisors[name] for name in sorted(self._owing)[:_MOST_KNOCKS]]
         deadline = time.monotonic() + _LATE_ANSWER
         contacts = await asyncio.gather(*(knock(each.address, each.door, _LATE_ANSWER) for each in silent))

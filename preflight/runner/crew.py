@@ -49,6 +49,7 @@ class Worker:
             self._on_change(self)
             return
         self.seen, self._steps, self._room = {"state": "running"}, [], _LARGEST_RECORDS
+        self.child.output.lines.clear()  # what an earlier layer printed is no evidence in this one
         self.child.send({"command": "run", "path": str(layer.path), "needs_device": layer.needs_device})
 
     def nccl_moved(self) -> bool:

@@ -1,6 +1,7 @@
 """Short jobs that a supervisor has done in a fork, because they need torch or may crash."""
 
 import contextlib
+import ctypes
 import os
 import resource
 import signal
@@ -17,6 +18,9 @@ def host_store(channel: Channel, port: int, marks: dict[str, str]) -> None:
     with contextlib.suppress(ValueError, OSError):  # two connections a rank soon pass the usual 1,024
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # The server asks DNS for each client's name, only to log it, and serves nobody while it waits.
+    with contextlib.suppress(AttributeError):  # not glibc
+        ctypes.CDLL(None)["__nss_configure_lookup"](b"hosts", b"files")
     try:
         store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
     except RuntimeError as error:

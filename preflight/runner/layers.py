@@ -31,7 +31,7 @@ BUILT_IN = (
     Layer("rendezvous", PROBES / "01_rendezvous.py", alone=True, needs_group=False),
     Layer("environment", PROBES / "02_environment.py", alone=True, needs_group=False),
     Layer("device", PROBES / "03_device.py", alone=True, needs_group=False),
-    Layer("network", PROBES / "04_network.py", needs_group=False),
+    Layer("network", PROBES / "04_network.py", needs_group=False, imports=("preflight.runner.mesh",)),
     Layer("process_group", PROBES / "05_process_group.py", needs_group=False),
     Layer("broadcast", PROBES / "06_broadcast.py"),
     Layer("ddp", PROBES / "07_ddp.py", imports=("torch._dynamo",)),

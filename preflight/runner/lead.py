@@ -1,6 +1,7 @@
 """The supervisor that decides: it calls the roll, runs a plan on those who came, and gives the verdict."""
 
 import asyncio
+import gc
 import time
 import traceback
 from collections.abc import Awaitable, Callable
@@ -54,6 +55,7 @@ class Lead:
 
     async def run(self, plan: Plan) -> None:
         """Leaves the verdict in `report`, printed and saved, whatever happens."""
+        gc.set_threshold(100_000)  # a large job's evidence is many small objects, and none of them garbage
         self.save()
         serving = asyncio.ensure_future(self._office.serve())
         working = asyncio.ensure_future(self._work(plan))

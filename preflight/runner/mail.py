@@ -7,7 +7,7 @@ import asyncio
 import json
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from preflight.runner.store import Store
@@ -16,6 +16,7 @@ Message = dict[str, Any]
 
 _SUPERVISORS_PER_INBOX = 128  # keeps an inbox far under the store's 8 MiB limit on a value
 _EMPTY = b"\n"
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _POLL_SECONDS = (0.002, 0.05)
 
 
@@ -24,7 +25,7 @@ def inbox_count(supervisors: int) -> int:
 
 
 def _encode(message: Message) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode()
+    return _ENCODER.encode(message).encode()
 
 
 class Mailbox:
@@ -59,12 +60,13 @@ class PostOffice:
         self._last_order: dict[str, float] = {}
         self._pause = _POLL_SECONDS[0]
 
-    def order(self, supervisor: str, kind: str, **fields: Any) -> None:
-        key = f"preflight/order/{supervisor}/{self._sent[supervisor]}"
-        self.store.set(key, _encode({"kind": kind, "patience": self.patience, **fields}))
-        self._sent[supervisor] += 1
-        self._last_order[supervisor] = time.monotonic()
-        self._pause = _POLL_SECONDS[0]
+    def order(self, supervisors: Iterable[str], kind: str, **fields: Any) -> None:
+        order, now = _encode({"kind": kind, "patience": self.patience, **fields}), time.monotonic()
+        for name in supervisors:
+            self.store.set(f"preflight/order/{name}/{self._sent[name]}", order)
+            self._sent[name] += 1
+            self._last_order[name] = now
+            self._pause = _POLL_SECONDS[0]
 
     async def serve(self) -> NoReturn:
         """Hands each report to the handler of its kind, and shows everyone that the lead lives. Ends in StoreLost."""
@@ -76,8 +78,7 @@ class PostOffice:
             if time.monotonic() >= next_round:
                 next_round = time.monotonic() + min(self.patience / 6, 1)
                 due = time.monotonic() - self.patience / 3
-                for supervisor in [name for name, last in self._last_order.items() if last < due]:
-                    self.order(supervisor, "tick")
+                self.order([name for name, last in self._last_order.items() if last < due], "tick")
             await asyncio.sleep(self._pause)
             self._pause = min(self._pause * 1.2, _POLL_SECONDS[1])
 
@@ -87,6 +88,6 @@ class PostOffice:
         messages = []
         for (key, read), content in zip(self._read.items(), contents, strict=True):
             fresh = content.removeprefix(read) if content != _EMPTY else b""
-            messages += [json.loads(line) for line in fresh.splitlines() if line]
+            messages += json.loads(b"[%s]" % fresh.strip().replace(b"\n", b",")) if fresh else []
             self._read[key] = content
         return messages

@@ -54,8 +54,10 @@ async def meet(job: Job, name: str, server: ForkServer, seconds: float, on_wait:
     while True:
         addresses = await resolve(endpoint.host, _LOOKUP_SECONDS)
         contacts: list[Contact] = []
+        # It grows, because a store that is slow with each new connection only gets slower from more of them.
+        patience = min(max(_ATTEMPT_SECONDS, time.monotonic() - started), max(seconds / 2, 2))
         for address, port in ((address, port) for port in ports for address in addresses):
-            found = await _try(address, port, endpoint, min(_ATTEMPT_SECONDS, max(seconds, 2)))
+            found = await _try(address, port, endpoint, patience)
             if isinstance(found, tuple):
                 store, owner = found
                 return Meeting(store, job.index == 0 if endpoint.served else owner == name, host)

@@ -81,12 +81,11 @@ class Roll:
             third = [[each.address, each.door] for each in elsewhere if each.node != arrival.node][:1]
             job = {"run_id": report.run.id, "backend": report.backend, "world_size": report.world_size}
             speaks = speakers.get(arrival.node) == name
-            self._office.order(name, "welcome", **job, lead=lead, ranks=ranks[name], speaks=speaks, witnesses=third)
+            self._office.order([name], "welcome", **job, lead=lead, ranks=ranks[name], speaks=speaks, witnesses=third)
 
     def tell(self, kind: str, **fields: Any) -> None:
         self._answers[kind].clear()
-        for name in self.arrivals:
-            self._office.order(name, kind, **fields)
+        self._office.order(self.arrivals, kind, **fields)
 
     async def answers(self, kind: str, seconds: float, excused: Iterable[str] = ()) -> set[str]:
         """Waits for everyone's answer to `tell`, and returns who gave none."""
@@ -99,7 +98,7 @@ class Roll:
     def _greet(self, message: Message) -> None:
         arrival = Arrival(**message["arrival"])
         if not self._open:
-            self._office.order(arrival.name, "turned_away", count=len(self.arrivals))
+            self._office.order([arrival.name], "turned_away", count=len(self.arrivals))
             return
         rival = self._by_index.get(arrival.index) if arrival.index is not None else None
         if rival and rival.restart < arrival.restart:  # left in the store by an attempt that torchrun ended
@@ -107,7 +106,7 @@ class Roll:
         elif (rival and rival.name in self.arrivals) or arrival.count != self._job.count:
             self._disputed = True
         self.arrivals[arrival.name] = self._by_index[arrival.index] = arrival
-        self._office.order(arrival.name, "tick")
+        self._office.order([arrival.name], "tick")
         self._latest = time.monotonic()
         self._changed.set()
 

@@ -10,7 +10,6 @@ from preflight.runner import experiments, layers, speed
 from preflight.runner.cluster import Cluster, LayerOutcome, Outcome, Trial
 from preflight.runner.lead import Lead
 from preflight.runner.output import mention
-from preflight.words import count
 
 _NOT_EXPLAINED = ("collective_timeout", "unknown")
 
@@ -61,8 +60,7 @@ def _all_present(lead: Lead) -> bool:
 def _record(lead: Lead, layer: LayerOutcome, joining: float) -> None:
     result, evidence = layer.result, layer.evidence
     if result.name == "rendezvous":
-        detail = result.detail or f"{count(len(evidence.ranks), 'rank')} arrived" * (result.status != "fail")
-        result = replace(result, seconds=round(result.seconds + joining, 3), detail=detail)
+        result = replace(result, seconds=round(result.seconds + joining, 3))
     if not layers.find(result.name, lead.options.layers).built_in:
         for rank in evidence.ranks:
             for name, value in rank.records.items():

@@ -23,7 +23,8 @@ _OUTER_JOB = re.compile(r"(PREFLIGHT|SLURM|NCCL|GLOO|PET|OMPI|PMI|MASTER|TORCHEL
 def environment(**extra):
     """This process's variables, less any launcher's. No GPU is visible, so that `auto` means gloo on any machine."""
     kept = {name: value for name, value in os.environ.items() if not _OUTER_JOB.fullmatch(name)}
-    env = {**kept, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", **extra}
+    # torch looks up the name of each store that it dials, and a lost answer would outlast the tests' short deadlines.
+    env = {**kept, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "RES_OPTIONS": "timeout:1 attempts:1", **extra}
     return {name: str(value) for name, value in env.items() if value is not None}
 
 

@@ -80,3 +80,9 @@ def test_bandwidth_is_as_nccl_tests_defines_it():
 
     (row,) = all_reduce.bandwidths(layer(timed(0.4), timed(0.6), timed(0.5), timed(0.5)))
     assert (row.seconds, row.algbw_gbps, row.busbw_gbps) == pytest.approx((0.5, 2, 3))
+
+
+def test_a_slow_connection_to_the_store_is_noted():
+    quick, slow = ({"records": {"connect_seconds": seconds}} for seconds in (0.01, 5.1))
+    assert rendezvous.judge(layer(quick, quick)).notes == []
+    assert "from node2" in rendezvous.judge(layer(quick, quick, slow)).notes[0]

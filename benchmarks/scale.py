@@ -1,0 +1,136 @@
+"""The real lead and a real TCPStore, with simulated ranks.
+
+    python -m benchmarks.scale [SIZE...]
+
+The ranks, the store and the lead share this machine's cores, so the lead's CPU time is the figure to read.
+Exits 1 if a verdict is wrong or a goal is missed.
+"""
+
+import asyncio
+import gc
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import preflight
+from benchmarks import simulated
+from benchmarks.table import Table
+from preflight.launch.job import Endpoint, Job
+from preflight.report.model import LayerResult, Report
+from preflight.runner import suite
+from preflight.runner.children import ForkServer
+from preflight.runner.lead import Lead
+from preflight.runner.options import Options
+from preflight.runner.output import new_run
+from preflight.runner.stop import Stop
+from preflight.runner.store import Store
+
+SCENARIOS = ("healthy", "crash", "hang", "missing")
+STORE_LIMIT = 8 * 2**20
+DEADLINE = 30  # for the hang, and for the nodes that never come
+
+
+def counted(run):
+    """Runs a coroutine, counting this process's requests to the store and the largest value that it reads."""
+    seen, send, read = Counter(), Store._send, Store._read
+
+    def counting_send(self, request):
+        seen["operations"] += 1
+        send(self, request)
+
+    def measuring_read(self, length, seconds):
+        seen["largest"] = max(seen["largest"], length)
+        return read(self, length, seconds)
+
+    Store._send, Store._read = counting_send, measuring_read
+    return asyncio.run(run), seen
+
+
+def ranks(*arguments):
+    gc.disable()
+    return counted(simulated.simulate(*arguments))
+
+
+def lead(port, size, folder):
+    async def run():
+        nodes = {simulated.node_of(rank): simulated.RANKS_PER_NODE for rank in range(size)}
+        job = Job("srun", simulated.node_of(0), 0, size, Endpoint("127.0.0.1", (port,)), expected=nodes)
+        options = Options(out=folder, timeout=DEADLINE, join_timeout=DEADLINE, diagnose=0)
+        report = Report(
+            "interrupted", 1, "gloo", size, [LayerResult(each.name) for each in options.layers], run=new_run()
+        )
+        store = await Store.connect("127.0.0.1", port, 60)
+        await Lead(job, f"{0:016x}", options, store, report, Stop(), gate=False).run(suite.check)
+        return report
+
+    with open(folder / "output", "w") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    started = time.process_time()
+    report, seen = counted(run())
+    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return report.failure, report.exit_code, seen, time.process_time() - started, megabytes
+
+
+def is_right(failure, size, scenario):
+    if failure is None or scenario == "healthy":
+        return failure is None and scenario == "healthy"
+    if scenario == "missing":
+        return failure.cause == "missing_ranks" and set(failure.exclude) == simulated.missing_nodes(size, scenario)
+    cause = "native_crash" if scenario == "crash" else "rank_stuck"
+    return (failure.layer, failure.cause, failure.ranks) == (simulated.FAULTY_LAYER, cause, [simulated.culprit(size)])
+
+
+async def measure(server, table, size, scenario, sample):
+    answer, store = await server.ask("preflight.runner.errands:host_store", 60, port=0, marks={})
+    loop, started = asyncio.get_running_loop(), time.monotonic()
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, spawn) as pool:
+        (failure, code, by_lead, cpu, megabytes), (codes, by_ranks) = await asyncio.gather(
+            loop.run_in_executor(pool, lead, answer["port"], size, Path(folder)),
+            loop.run_in_executor(pool, ranks, answer["port"], size, scenario, sample),
+        )
+        lines = len(Path(folder, "output").read_text().splitlines())
+    await store.kill(10)
+    right = is_right(failure, size, scenario) and codes == {code}
+    operations, largest = (by_lead + by_ranks)["operations"] / size, max(by_lead["largest"], by_ranks["largest"])
+    table.add(
+        *[size, scenario, "right" if right else f"WRONG: {failure and failure.summary}", f"{operations:.0f}"],
+        *[f"{cpu:.1f}", f"{megabytes:.0f}", f"{largest / 1024:.0f}", lines, f"{time.monotonic() - started:.0f}"],
+        met=right and cpu < 10 and megabytes < 500 and largest < STORE_LIMIT and lines <= 40,
+    )
+
+
+async def main(sizes):
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with tempfile.TemporaryDirectory() as folder:
+        sample = preflight.check(backend="gloo", out=folder)
+    server = ForkServer(dict(os.environ), [])
+    assert await server.import_failure(60) is None
+    table = Table(
+        "ranks",
+        "case",
+        "verdict",
+        "store operations a rank",
+        "lead's CPU s",
+        "lead's MB",
+        "largest value KiB",
+        "lines",
+        "wall s",
+    )
+    for size in sizes:
+        for scenario in SCENARIOS:
+            await measure(server, table, size, scenario, sample)
+    server.close()
+    return table.exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(main([int(size) for size in sys.argv[1:]] or [256, 1024, 4096, 16384])))
