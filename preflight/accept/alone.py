@@ -40,7 +40,7 @@ async def test(ledger: Ledger, pair_seconds: float) -> None:
     trials = [
         Trial(chosen, ledger.ranks[node], lead.timeout, parameters=parameters, policy=ledger.lenient) for node in nodes
     ]
-    outcomes = dict(zip(nodes, await run_all(lead, trials, "locate"), strict=True))
+    outcomes = dict(zip(nodes, await run_all(lead, trials), strict=True))
     by_layer: dict[str, list[LayerOutcome]] = defaultdict(list)
     for node, outcome in outcomes.items():
         for layer in outcome.layers:

@@ -186,7 +186,7 @@ class Ledger:
 
     def close(self, accepted: Iterable[str]) -> None:
         self.acceptance.good_nodes = sorted(set(accepted) - self._bad - self._doubted, key=natural_key)
-        self.report.notes.remove(_UNFINISHED)
+        self.report.notes[:] = [note for note in self.report.notes if note != _UNFINISHED]
 
     def _notice_lead_cut_off(self) -> None:
         """When the lead's own link fails, every other node seems to, one trial at a time."""

@@ -33,7 +33,7 @@ class _Survey:
         self._ledger = ledger
 
     async def run(self, groups: Round, chosen: Sequence[Layer] = SPEED, keep_rows: bool = False) -> Round:
-        """Returns the groups that it ran: those that nothing is known against."""
+        """Leaves out the groups that are known to fail. Returns those that gave a result."""
         ledger, cut = self._ledger, self._ledger.bad_links()
         usable = [group for group in groups if group not in cut and all(node in self.present for node in group)]
         for group, comparison in itertools.product(cut.intersection(groups), self.meter.comparisons):
@@ -43,8 +43,8 @@ class _Survey:
             if keep_rows:
                 ledger.report.bandwidth += self.meter.rows(group, outcome, "collectives")
             if ledger.reject_the_lost(outcome):
-                continue
-            if len(group) == 2:
+                usable.remove(group)
+            elif len(group) == 2:
                 self.broken.add(group, failure)
             elif failure:
                 ledger.reject(failure, group)

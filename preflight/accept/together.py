@@ -25,7 +25,7 @@ async def network(ledger: Ledger) -> None:
     while len(ledger.remaining) > 1 and "network" not in lead.options.skipped:
         before = len(ledger.remaining)
         trial = Trial([layers.find("network")], ledger.ranks_of(ledger.remaining), lead.timeout, policy=ledger.lenient)
-        (outcome,) = await run_all(lead, [trial], "locate")
+        (outcome,) = await run_all(lead, [trial])
         if ledger.reject_the_lost(outcome):
             continue
         layer = outcome.layers[0]
@@ -75,7 +75,7 @@ async def _run_job(ledger: Ledger, nodes: list[str]) -> Outcome:
     chosen = [*lead.options.chosen_layers, layers.find("collectives")]
     parameters = {"bytes": message_bytes(lead.report.backend), "every_size": True}
     trial = Trial(chosen, ledger.ranks_of(nodes), lead.timeout, parameters=parameters, policy=ledger.lenient)
-    return (await run_all(lead, [trial], "verify"))[0]
+    return (await run_all(lead, [trial]))[0]
 
 
 def _enter_warnings(ledger: Ledger, outcome: Outcome) -> bool:
@@ -119,9 +119,11 @@ async def _find_culprit(ledger: Ledger, outcome: Outcome) -> None:
             finding.evidence.insert(0, "it stayed with the node when every node was given other ranks")
             return ledger.reject(finding, suspects)
         finding.evidence.insert(0, f"with other ranks for every node, it moved: {again.failures[0].summary}")
+        finding.nodes = []
     ledger.fail(finding, set_aside=nodes)
     if len(ledger.report.findings) == 1 and finding.layer != ledger.stage:  # as in an ordinary run that failed
         ledger.finish("")
+        ledger.close(accepted=())
         await experiments.investigate(ledger.lead, outcome)
         if finding.exclude:
             ledger.reject(finding, finding.exclude)

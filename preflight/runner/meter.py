@@ -10,7 +10,7 @@ from preflight.diagnose.pairing import Group, Round
 from preflight.hostlist import fold, fold_numbers
 from preflight.report.model import Bandwidth, Shape, TrialRecord
 from preflight.runner import layers
-from preflight.runner.cluster import Outcome, Rank, Trial
+from preflight.runner.cluster import Outcome, Trial
 from preflight.runner.layers import Layer
 from preflight.runner.lead import Lead
 
@@ -56,7 +56,7 @@ class Meter:
         policy = replace(lead.options.policy, strict=False)
         members = ([rank for node in group for rank in self.ranks[node]] for group in groups)
         trials = [Trial(chosen, ranks, lead.timeout, parameters=parameters, policy=policy) for ranks in members]
-        outcomes = dict(zip(groups, await run_all(lead, trials, "pairing"), strict=True))
+        outcomes = dict(zip(groups, await run_all(lead, trials), strict=True))
         for group, outcome in outcomes.items():
             rows = [] if outcome.failures else self.rows(group, outcome, "speed")
             lead.report.bandwidth += rows
@@ -76,24 +76,25 @@ def rows_of(outcome: Outcome, layer: str) -> list[Bandwidth]:
     return [row for each in passed for row in all_reduce.bandwidths(each.evidence)]
 
 
-async def run_all(lead: Lead, trials: Sequence[Trial], purpose: str) -> list[Outcome]:
+async def run_all(lead: Lead, trials: Sequence[Trial]) -> list[Outcome]:
     """Runs trials on disjoint groups side by side, and lists them in the report."""
     outcomes = await asyncio.gather(*(lead.cluster.run(trial) for trial in trials))
     for trial, outcome in zip(trials, outcomes, strict=True):
         if outcome.failures or len(lead.report.trials) < _MOST_PASSES_KEPT:
-            lead.report.trials.append(trial_record(purpose, trial.ranks, trial.layers, outcome))
+            lead.report.trials.append(_record(trial, outcome))
     return outcomes
 
 
-def trial_record(purpose: str, ranks: Sequence[Rank], chosen: Sequence[Layer], outcome: Outcome) -> TrialRecord:
+def _record(trial: Trial, outcome: Outcome) -> TrialRecord:
+    ranks = trial.ranks
     nodes, failure = {rank.node for rank in ranks}, next(iter(outcome.failures), None)
     return TrialRecord(
-        purpose,
+        "pairing",  # as opposed to the experiments, which follow from a failure
         "fail" if failure else "pass",
         fold(nodes),
         fold_numbers(rank.number for rank in ranks),
         Shape(len(nodes), -(-len(ranks) // len(nodes))),
-        list(dict.fromkeys(layer.name for layer in chosen)),
+        list(dict.fromkeys(layer.name for layer in trial.layers)),
         round(sum(layer.result.seconds for layer in outcome.layers), 3),
         failed_layer=failure.layer if failure else None,
         cause=failure.cause if failure else None,

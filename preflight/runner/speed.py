@@ -42,7 +42,7 @@ async def measure_up_to(lead: Lead, ranks: Sequence[Rank], floor: float) -> list
         if measured is None or measured >= floor:
             break
         mention(f"{_LAYER}: {measured:.3g} GB/s is under the floor, so it is measured again")
-        (outcome,) = await run_all(lead, [trial], "pairing")
+        (outcome,) = await run_all(lead, [trial])
         if outcome.failures:
             return outcome.failures
         lead.report.bandwidth += rows_of(outcome, _LAYER)

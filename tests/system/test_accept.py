@@ -96,14 +96,12 @@ def test_a_healthy_cluster_is_accepted_and_gives_a_profile(make_lab, tmp_path, o
     assert profile.parse(written).keys() == {"nodes", "bandwidth.pair", "bandwidth.job"}
 
 
-def test_each_collective_is_checked_and_a_lone_survivor_is_not_accepted(make_lab, tmp_path, out):
-    lab = make_lab(4)
+def test_each_collective_is_checked_and_a_lone_survivor_is_not_accepted(make_lab, tmp_path):
     calls = {"node1": "all_gather_single", "node2": "reduce_scatter_single", "node3": "all_to_all_single"}
     planted = ({"at": call, "do": "wrong_element", "when": f"node == '{node}'"} for node, call in calls.items())
-    options = [*runs.PREFLIGHT, "accept", *QUICK, "--out", out, "--ranks", 2]
-    launcher = {"WORLD_SIZE": 4, "MASTER_ADDR": "node1", "MASTER_PORT": 29500, **runs.plant(tmp_path, *planted)}
-    runs.run_on_hosts(lab, lambda node: ["env", f"RANK={lab.nodes.index(node)}", *options], launcher)
-    report = runs.read_report(out)
+    lab, env = make_lab(4, slurm=True), runs.plant(tmp_path, *planted)
+    run_job(lab, tmp_path, "accept.sbatch", *QUICK, "--ranks=2", sbatch=["--nodes=4"], env=env)
+    report = runs.read_report(tmp_path / "acceptance-1")
     assert [(each["cause"], each["step"].split()[0]) for each in report["findings"]] == [
         ("wrong_result", name) for name in ("all_gather", "reduce_scatter", "all_to_all")
     ]
