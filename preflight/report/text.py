@@ -109,6 +109,8 @@ def _environment_rows(report: Report, finding: Finding) -> dict[str, list[str]]:
     ]
     if isinstance(facts.get("shm_bytes"), int):
         known.append(f"/dev/shm {size(facts['shm_bytes'])}")
+    if facts.get("kubernetes_node"):
+        known.insert(0, f"a pod on {facts['kubernetes_node']}")
     settings = facts["settings"] if isinstance(facts.get("settings"), dict) else {}
     shown = " ".join(f"{name}={value}" for name, value in settings.items() if name != "LD_LIBRARY_PATH")
     return {"runs": [f"{node.name}: {', '.join(known)}"] if known else [], "settings": [shown] if shown else []}

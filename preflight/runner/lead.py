@@ -22,6 +22,7 @@ from preflight.runner.store import Store, StoreLost
 from preflight.words import name_nodes
 
 _ANSWER_SECONDS = 5
+_LEAST_PATIENCE = 5  # a tiny --timeout must not make supervisors give each other up
 _MOST_LINES = 40  # of the verdict, for each follower
 
 Plan = Callable[["Lead"], Awaitable[None]]
@@ -41,15 +42,15 @@ class Lead:
         self.folder = Folder(options.out, report.run.id)
         self.began = time.monotonic()  # of the roll call
         self.attachments: dict[str, Callable[[Report], str]] = {}  # more files to write at the end, by name
+        self.timeout = options.timeout_for(report.backend, job.count)
         self._gate = gate  # a job starts if this passes
-        self._office = PostOffice(store, job.count, options.timeout_for("gloo", job.count), report.run.id)
+        self._office = PostOffice(store, job.count, max(self.timeout, _LEAST_PATIENCE), report.run.id)
         self._office.handlers["signal"] = lambda message: stop.request(message["number"])
         self._office.handlers["bug"] = _raise_bug
         self._roll = Roll(self._office, job, name, stop)
         self.cluster = Cluster(
             self._office, [], report.backend, job.launcher, job.node, stop
         )  # until the roll is called
-        self.timeout = self._office.patience
         self._printed: set[str] = set()
         self._announced: list[str] = []
 
@@ -117,7 +118,7 @@ class Lead:
         report.world_size = len(self.cluster.ranks) + len(rendezvous.absent_ranks(arrivals, self.job.count))
         report.nodes = [Node(node, [rank.number for rank in ranks]) for node, ranks in self.cluster.nodes.items()]
         self.timeout = self.options.timeout_for(report.backend, report.world_size)
-        self._office.patience = max(self.timeout, 3)
+        self._office.patience = max(self.timeout, _LEAST_PATIENCE)
         self._roll.welcome(self.cluster, report)
         say([text.header_line(report)])
 

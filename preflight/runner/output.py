@@ -91,19 +91,38 @@ class Folder:
         return f"saved {self.path / name}"
 
     def save(self, report: Report, node: str | None = None) -> str:
-        name = f"report.{re.sub(r'[^A-Za-z0-9._-]', '_', node)}.json" if node else "report.json"
-        return self.write(name, files.render(report))
+        return self.write(_report_name(node), files.render(report))
 
 
-def set_aside_old_results(out: Path | None, before: float) -> None:
-    """Moves what an earlier run left in --out to previous/, where it cannot pass for this run's."""
+def set_aside_old_results(out: Path | None, node: str, before: float, leads: bool) -> None:
+    """Moves what an earlier run left in --out to previous/, where it cannot pass for this run's.
+
+    A node that starts late finds files of this very job there, so only the lead moves everything.
+    """
     if out is None:
         return
     with contextlib.suppress(OSError):
-        for path in list(out.iterdir()):
-            if _RESULT.fullmatch(path.name) and path.stat().st_mtime < before:
-                (out / "previous").mkdir(exist_ok=True)
-                path.replace(out / "previous" / path.name)
+        names = {path.name for path in out.iterdir() if _RESULT.fullmatch(path.name)}
+        if not leads:
+            shared = {"report.json", "report.html", "workaround.sh"} if _had_all_its_nodes(out) else set()
+            names &= {_report_name(node), *shared}
+        for name in names:
+            with contextlib.suppress(OSError):  # another node was first
+                if (out / name).stat().st_mtime < before:
+                    (out / "previous").mkdir(exist_ok=True)
+                    (out / name).replace(out / "previous" / name)
+
+
+def _had_all_its_nodes(out: Path) -> bool:
+    """Then the report there is of a job that this node is not about to join."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        report = json.loads((out / "report.json").read_bytes())
+        return report["status"] == "pass" or report["layers"][0]["status"] == "pass"
+    return False
+
+
+def _report_name(node: str | None) -> str:
+    return f"report.{re.sub(r'[^A-Za-z0-9._-]', '_', node)}.json" if node else "report.json"
 
 
 def tell_launcher(lines: list[str]) -> None:

@@ -30,6 +30,7 @@ from preflight.runner.stop import SIGNALS, Interrupted, Stop
 from preflight.runner.store import Store, StoreLost
 
 _ERRAND_SECONDS = 120
+_SLOW_IMPORT = 20
 _CPU_RANKS = 2
 
 
@@ -75,12 +76,15 @@ class _Supervisor:
         self._stop = Stop()
         self._stop.listen()
         if jobs.is_first_on_node(os.environ):
-            output.set_aside_old_results(self._options.out, before=self._started)
+            self._set_aside_old_results(leads=self._job.index == 0 and not self._torchrun)
         imports = dict.fromkeys(name for layer in self._options.chosen_layers for name in layer.imports)
         self._server = ForkServer(dict(os.environ), list(imports))
         try:
             arrival, meeting = await self._stop.unless_signalled(self._arrive())
-            return await self._take_part(arrival, meeting)
+            exit_code = await self._take_part(arrival, meeting)
+            if self._gate and exit_code == 0 and self._stop.signal:
+                exit_code = 128 + self._stop.signal
+            return Ending(exit_code, self._gate and exit_code == 0)
         except NoMeeting as error:
             return self._report_alone(error.finding, error.leads)
         except Interrupted:
@@ -88,8 +92,13 @@ class _Supervisor:
         finally:
             self._server.close()
 
+    def _set_aside_old_results(self, leads: bool) -> None:
+        output.set_aside_old_results(self._options.out, self._job.node, self._started, leads)
+
     async def _arrive(self) -> tuple[Arrival, Meeting]:
+        notice = asyncio.get_running_loop().call_later(_SLOW_IMPORT, self._mention_import)
         failure = await self._server.import_failure(self._options.timeout_for(self._report.backend, 1))
+        notice.cancel()
         if failure:
             failure["stack"] = tidy_stack(failure["stack"])
             if self._torchrun or await would_host(self._job):  # the parser and the store are torch's
@@ -107,6 +116,11 @@ class _Supervisor:
         arrival.address, arrival.expects_gpus = meeting.store.own_address, self._expects_gpus
         arrival.import_failure, arrival.c10d_address = failure, job.c10d.address if job.c10d else None
         return arrival, meeting
+
+    def _mention_import(self) -> None:
+        """From one node only. If another is slow, the lead says that it is waiting for it."""
+        if self._job.index == 0 and os.environ.get("SLURM_NODEID", "0") == "0":
+            output.mention(f"waiting for `import torch` on {self._job.node}, {_SLOW_IMPORT} s so far")
 
     def _import_finding(self, failure: dict[str, Any]) -> Finding:
         node, ranks = self._job.node, [] if self._torchrun else [0]
@@ -139,7 +153,7 @@ class _Supervisor:
             return max(answer["count"], 1) if answer else 1  # one rank, to find out why there is none
         return _CPU_RANKS if self._job.launcher == "local" else 1
 
-    async def _take_part(self, arrival: Arrival, meeting: Meeting) -> Ending:
+    async def _take_part(self, arrival: Arrival, meeting: Meeting) -> int:
         job, store = self._job, meeting.store
         door = await open_door(local_only=job.count == 1 and not job.c10d)
         arrival.door = door.sockets[0].getsockname()[1]
@@ -153,7 +167,8 @@ class _Supervisor:
             door.close()
             store.close()
 
-    async def _lead(self, follower: Follower, arrival: Arrival, meeting: Meeting) -> Ending:
+    async def _lead(self, follower: Follower, arrival: Arrival, meeting: Meeting) -> int:
+        self._set_aside_old_results(leads=True)
         store = await Store.connect(meeting.store.address, meeting.store.port, _ERRAND_SECONDS)
         following = asyncio.ensure_future(follower.follow(arrival))
         await Lead(self._job, self._name, self._options, store, self._report, self._stop, self._gate).run(self._plan)
@@ -164,9 +179,9 @@ class _Supervisor:
         store.close()
         if meeting.host:
             await meeting.host.kill(5)
-        return Ending(self._report.exit_code, self._gate and self._report.exit_code == 0)
+        return self._report.exit_code
 
-    async def _follow(self, follower: Follower, arrival: Arrival, store: Store) -> Ending:
+    async def _follow(self, follower: Follower, arrival: Arrival, store: Store) -> int:
         verdict = await follower.follow(arrival)
         if self._gate and verdict.exit_code == 0 and not verdict.final:
             summary = f"{self._job.node} lost the lead before the word to start the job"
@@ -175,7 +190,7 @@ class _Supervisor:
         if self._gate and verdict.exit_code == 0:
             with contextlib.suppress(StoreLost):  # the job must not meet our store, so wait for it to close
                 await store.wait_for("preflight/never", 30 + self._job.count / 1000)
-        return Ending(verdict.exit_code, self._gate and verdict.exit_code == 0)
+        return verdict.exit_code
 
     def _pass_on(self, verdict: Verdict, welcome: dict[str, Any]) -> None:
         """A node with a terminal or a log of its own shows the verdict there too."""
@@ -207,6 +222,7 @@ class _Supervisor:
         if finding:
             output.tell_launcher(text.finding_lines(finding))
         if welcome["speaks"] if welcome else jobs.is_first_on_node(os.environ) or (finding and job.index == 1):
+            self._set_aside_old_results(leads)
             saved = output.Folder(self._options.out, report.run.id).save(report, None if leads else job.node)
             output.say([*text.verdict_lines(report), *text.closing_lines(report), saved])
         else:
