@@ -8,7 +8,7 @@ from preflight.report.model import Acceptance, Report, SoakResult
 from preflight.report.standing import standings
 from preflight.words import count, duration
 
-_STANDINGS = {"good": "accepted", "bad": "left out", "undecided": "undecided"}
+_STANDINGS = {"good": "accepted", "bad": "rejected", "undecided": "undecided"}
 
 
 def acceptance_lines(report: Report) -> list[str]:

@@ -49,6 +49,24 @@ def test_nodes_that_never_come_die_or_hang_cost_only_their_own_results(make_lab,
     assert verdict(report) == (3, ["node1", "node4", "node5"], ["node2", "node3"]), output
 
 
+def test_a_crash_convicts_a_node_only_if_it_follows_the_node(make_lab, tmp_path, out):
+    in_pairs = {"at": "all_to_all_single", "do": "segfault", "when": "node == 'node2'"}  # which no node runs alone
+    by_rank = {"at": "broadcast", "do": "segfault", "when": "rank == 2"}
+    report, output = ranked.run(make_lab(4), out, "accept", *QUICK, env=runs.plant(tmp_path, in_pairs, by_rank))
+    expected = [("broadcast", "native_crash", [], []), ("pairs", "native_crash", ["node2"], ["node2"])]
+    assert (faults(report), verdict(report)) == (expected, (3, [], ["node2"])), output
+
+
+def test_when_the_lead_is_unplugged_the_others_are_not_blamed(make_lab, out, start):
+    lab = make_lab(3)
+    options = ["accept", *QUICK, "--out", out, "--timeout", 10, "--soak", 40]
+    lead, *_ = [start(lab.command(node, ranked.command(lab, node, options))) for node in lab.nodes]
+    runs.wait_for(lambda: "... pairs:" in lead.output or lead.popen.poll())
+    lab.unplug("node1")
+    output = lead.wait().output
+    assert verdict(runs.read_report(out)) == (3, [], ["node1"]), output
+
+
 def test_a_slow_nic_is_found_on_its_rail(make_lab, out, start):
     lab = make_lab(3)
     lab.add_network("eth1", 1)
