@@ -2,7 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test unit lint
+BUILDS ?= 2.4.1 2.5.1 2.14.1
+BUILD_DIR ?= build/torch
+
+.PHONY: run test unit lint test-builds test-gpu
 
 run: $(VENV)/installed
 	$(BIN)/preflight $(ARGS)
@@ -12,6 +15,13 @@ test: $(VENV)/installed
 
 unit: $(VENV)/installed
 	$(BIN)/python -m pytest tests/unit $(ARGS)
+
+# On CUDA builds of other torch releases. Each is a download of several GB, so CI leaves this out.
+test-builds: $(VENV)/installed $(BUILDS:%=$(BUILD_DIR)/%/installed)
+	BUILD_PYTHONS="$(abspath $(BUILDS:%=$(BUILD_DIR)/%/bin/python))" $(BIN)/python -m pytest tests/builds $(ARGS)
+
+test-gpu:
+	$(PYTHON) -m pytest -m gpu $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -24,4 +34,9 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	ls $(VENV)/lib/*/site-packages/nvidia/nccl/lib/libnccl.so.2 >/dev/null 2>&1 \
 		|| $(BIN)/pip install --quiet --no-deps nvidia-nccl-cu12
+	touch $@
+
+$(BUILD_DIR)/%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==$* psutil nvidia-ml-py jinja2 numpy
 	touch $@

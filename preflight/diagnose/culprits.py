@@ -1,9 +1,10 @@
 """Putting names to a finding."""
 
 from collections.abc import Collection
+from typing import Any
 
 from preflight.diagnose.evidence import LayerEvidence, RankEvidence
-from preflight.report.model import Finding
+from preflight.report.model import Finding, Gpu
 from preflight.words import name_nodes, name_ranks
 
 
@@ -14,7 +15,13 @@ def who(ranks: Collection[RankEvidence]) -> str:
 
 def charge(evidence: LayerEvidence, cause: str, summary: str, culprits: Collection[RankEvidence]) -> Finding:
     nodes = list(dict.fromkeys(rank.node for rank in culprits))
-    return Finding(evidence.layer, cause, summary, sorted(rank.rank for rank in culprits), nodes)
+    finding = Finding(evidence.layer, cause, summary, sorted(rank.rank for rank in culprits), nodes)
+    finding.gpus = list(dict.fromkeys(evidence.gpus[rank] for rank in finding.ranks if rank in evidence.gpus))
+    return finding
+
+
+def identify_gpu(node: str, facts: dict[str, Any]) -> Gpu:
+    return Gpu(node, *map(facts.get, ("uuid", "pci", "serial", "model")))
 
 
 def spare(evidence: LayerEvidence, nodes: Collection[str]) -> list[str]:

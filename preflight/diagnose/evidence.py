@@ -1,10 +1,10 @@
 """What the ranks were seen to do in one layer, and what a judge makes of it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from preflight.report.model import Bandwidth, Finding
+from preflight.report.model import Bandwidth, Finding, Gpu
 
 State = Literal[
     "done",
@@ -46,6 +46,7 @@ class LayerEvidence:
     stalled_seconds: float | None = None  # set when the layer was halted for making no progress
     alone: bool = False  # in this layer no rank waits for another
     lead_node: str = ""
+    gpus: Mapping[int, Gpu] = field(default_factory=dict)  # by rank, once the device layer has bound them
 
     @property
     def nodes(self) -> list[str]:

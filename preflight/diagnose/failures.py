@@ -105,8 +105,13 @@ def _finding(evidence: LayerEvidence, cause: str, ranks: list[RankEvidence]) -> 
         stack=first.stack,
         signal=name_signal(-first.exit_code) if (first.exit_code or 0) < 0 and first.exit_code else None,
         evidence=[*hang.nccl_lines(first), *filter(str.strip, last_words)],
-        exclude=spare(evidence, finding.nodes) if cause in _OF_THE_NODE else [],
+        exclude=spare(evidence, finding.nodes) if _is_the_nodes_fault(evidence, cause, first) else [],
     )
+
+
+def _is_the_nodes_fault(evidence: LayerEvidence, cause: str, rank: RankEvidence) -> bool:
+    """The device layer involves no other node, so what its probe has shown is direct evidence."""
+    return cause in _OF_THE_NODE or (evidence.layer == "device" and rank.state == "raised" and bool(rank.cause))
 
 
 def _what_happened(rank: RankEvidence, number: int) -> str:
@@ -132,7 +137,8 @@ def _wrong_result(evidence: LayerEvidence, ranks: list[RankEvidence]) -> Finding
     to_blame = 2 * len(ranks) <= len(evidence.ranks) or len(evidence.ranks) == 1 or evidence.layer == "device"
     finding = charge(evidence, "wrong_result", f"{who(ranks)}: {_first_line(first)}", ranks if to_blame else [])
     spread = [] if to_blame else ["Most ranks hold wrong values, so the values do not tell where they went wrong."]
-    return replace(finding, step=first.step, evidence=spread)
+    exclude = spare(evidence, finding.nodes) if _is_the_nodes_fault(evidence, "wrong_result", first) else []
+    return replace(finding, step=first.step, evidence=spread, exclude=exclude)
 
 
 def _lost(evidence: LayerEvidence, cause: str, ranks: list[RankEvidence]) -> Finding:

@@ -37,8 +37,8 @@ def judge(evidence: LayerEvidence, followers: list[RankEvidence]) -> list[Findin
 
 
 def nccl_lines(rank: RankEvidence) -> list[str]:
-    step, warning = rank.nccl.get("step"), rank.nccl.get("warning")
-    return [f"NCCL's set-up had reached: {step}"] * bool(step) + [f"NCCL warned: {warning}"] * bool(warning)
+    wording = {"step": "NCCL's set-up had reached", "warning": "NCCL warned", "retrying": "NCCL keeps trying"}
+    return [f"{words}: {rank.nccl[key]}" for key, words in wording.items() if rank.nccl.get(key)]
 
 
 def _entered(rank: RankEvidence) -> int:

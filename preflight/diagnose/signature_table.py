@@ -268,7 +268,6 @@ _FAULTS = (
     Signature(FAULT, "gpu_hardware", "A GPU reported a hardware fault", {
         r"uncorrectable (?:ECC|NVLink) error": "RuntimeError: CUDA error: uncorrectable ECC error encountered",
         r"CUDA_ERROR_(?:ECC|NVLINK)_UNCORRECTABLE": "cuStreamSynchronize failed: CUDA_ERROR_ECC_UNCORRECTABLE",
-        r"Invalid access of peer GPU memory over nvlink": "RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error",
         r"fallen off the bus": "NVRM: Xid (PCI:0000:3b:00): 79, pid=0, GPU has fallen off the bus.",
         r"NVRM: Xid \(.*\): (?:48|62|64|74|79|95|119|120|140)\b": "NVRM: Xid (PCI:0000:3b:00): 48, pid=4410, An uncorrectable double bit error",
         r"GPU is lost": "NCCL WARN nvmlDeviceGetHandleByIndex(3) failed: GPU is lost",

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from preflight.diagnose.culprits import identify_gpu
 from preflight.diagnose.evidence import LayerEvidence, RankEvidence
 from preflight.diagnose.gpu_words import name_gpu
-from preflight.report.model import Finding, Gpu
+from preflight.report.model import Finding
 from preflight.words import name_nodes
 
 _MOST_LINES = 8
@@ -61,7 +62,7 @@ def finding_about(cause: str, troubles: dict[UsedGpu, str], of_several: str) -> 
         ranks=sorted(rank.rank for gpu in troubles for rank in gpu.ranks),
         nodes=nodes,
         evidence=first_lines(lines) if len(lines) > 1 else [],
-        gpus=[Gpu(gpu.node, *map(gpu.facts.get, ("uuid", "pci", "serial", "model"))) for gpu in troubles],
+        gpus=[identify_gpu(gpu.node, gpu.facts) for gpu in troubles],
     )
 
 

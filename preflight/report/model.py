@@ -30,7 +30,7 @@ class Workaround:
     busbw_gbps: float | None = None  # all-reduce bus bandwidth with it
 
 
-@dataclass
+@dataclass(unsafe_hash=True)
 class Gpu:
     """A GPU as a vendor would want it named."""
 

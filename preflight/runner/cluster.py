@@ -11,11 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from preflight.diagnose.culprits import identify_gpu
 from preflight.diagnose.evidence import Judgement, LayerEvidence, RankEvidence
 from preflight.diagnose.policy import Policy
 from preflight.diagnose.rendezvous import Arrival, number_ranks
+from preflight.diagnose.used_gpus import inventories
 from preflight.diagnose.verdict import judge_layer
-from preflight.report.model import Finding, LayerResult, LayerStatus
+from preflight.report.model import Finding, Gpu, LayerResult, LayerStatus
 from preflight.runner.children import happens
 from preflight.runner.doors import knock
 from preflight.runner.layers import Layer
@@ -78,6 +80,7 @@ class Cluster:
         self.supervisors = {arrival.name: arrival for arrival in arrivals}
         self.ranks = _place(arrivals)
         self.environments: dict[str, dict[str, Any]] = {}  # by node, as first recorded
+        self.gpus: dict[int, Gpu] = {}  # by rank
         self.lost: dict[str, str] = {}  # supervisors that stopped answering, each with the cause
         self.unkillable: set[str] = set()  # nodes where a worker outlived its trial; more trials there would mislead
         self._groups: dict[int, _Group] = {}
@@ -218,10 +221,9 @@ class _Group:
         if cluster.stop.signal and not self._failed_before_signal(ranks):
             raise Interrupted
         evidence = LayerEvidence(layer.name, cluster.backend, ranks, self._environments, stalled, layer.alone)
-        evidence.lead_node = cluster.lead_node
-        for rank, facts in evidence.recorded("node") if layer.built_in else ():
-            self._environments[rank.node].update(facts)
-            cluster.environments[rank.node] = {**facts, **cluster.environments.get(rank.node, {})}
+        evidence.lead_node, evidence.gpus = cluster.lead_node, cluster.gpus
+        if layer.built_in:
+            self._keep_facts(evidence)
         judgement = judge_layer(evidence, self._trial.policy)
         skipped = next((rank.error for rank in ranks if rank.state == "skipped"), None)
         status: LayerStatus = "warn" if judgement.warnings else "skipped" if skipped else "pass"
@@ -233,6 +235,17 @@ class _Group:
     async def end(self) -> None:
         self.order("end")
         await self._until(lambda: not self._owing, _PROMPT_ANSWER if self._cluster.stop.signal else _END_SECONDS)
+
+    def _keep_facts(self, evidence: LayerEvidence) -> None:
+        cluster, described = self._cluster, evidence.recorded("node")
+        for rank, facts in described:
+            self._environments[rank.node].update(facts)
+        if bound := evidence.recorded("gpu"):
+            cluster.gpus.update({rank.rank: identify_gpu(rank.node, gpu) for rank, gpu in bound})
+            for node, gpus in inventories(evidence).items():
+                self._environments[node]["gpus"] = gpus
+        for rank, _ in described:
+            cluster.environments[rank.node] = self._environments[rank.node] | cluster.environments.get(rank.node, {})
 
     def _failed_before_signal(self, ranks: Sequence[RankEvidence]) -> bool:
         """torchrun signals the survivors when a process dies, whereas Slurm and Ctrl-C signal everyone."""

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-_BUFFER_SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+from preflight.host.software import torch_release
+
+_BUFFER_SIZE = "TORCH_FR_BUFFER_SIZE"
+_OLD_BUFFER_SIZE = "TORCH_NCCL_TRACE_BUFFER_SIZE"
 
 
 def start_recording(backend: str) -> None:
     """Older torch keeps the recorder off. It only observes."""
-    if backend == "nccl" and not any(name in os.environ for name in _BUFFER_SIZE):
-        os.environ.update(dict.fromkeys(_BUFFER_SIZE, "2000"))
+    if backend == "nccl" and not any(name in os.environ for name in (_BUFFER_SIZE, _OLD_BUFFER_SIZE)):
+        os.environ[_BUFFER_SIZE if torch_release() >= (2, 8) else _OLD_BUFFER_SIZE] = "2000"
 
 
 def observe(backend: str) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The process that imports torch once, and forks a child for each piece of work. It never touches CUDA.
 
+Even `torch.cuda.is_available()` or `torch._C._cuda_getArchFlags()` here would break CUDA in every child.
+
 A request is three file descriptors: the child's channel, its output and its stack dumps. On the channel, the child
 reads which function to call, and the fork server says how the child ended.
 """

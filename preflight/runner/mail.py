@@ -85,7 +85,7 @@ class PostOffice:
     async def _collect(self) -> list[Message]:
         """An inbox is emptied only if it still holds just what was read, so that no report is ever lost."""
         contents = await self.store.swap([(key, read, _EMPTY) for key, read in self._read.items()], self.patience)
-        messages = []
+        messages: list[Message] = []
         for (key, read), content in zip(self._read.items(), contents, strict=True):
             fresh = content.removeprefix(read) if content != _EMPTY else b""
             messages += json.loads(b"[%s]" % fresh.strip().replace(b"\n", b",")) if fresh else []

@@ -15,6 +15,7 @@ from preflight.runner.doors import is_own, resolve
 from preflight.runner.store import Store, StoreLost
 
 _ATTEMPT_SECONDS = 5
+_SHORTEST_ATTEMPT = 2
 _LOOKUP_SECONDS = 20  # a dead first name server costs 5 s a query
 _HOSTING_SECONDS = 60
 
@@ -55,7 +56,8 @@ async def meet(job: Job, name: str, server: ForkServer, seconds: float, on_wait:
         addresses = await resolve(endpoint.host, _LOOKUP_SECONDS)
         contacts: list[Contact] = []
         # It grows, because a store that is slow with each new connection only gets slower from more of them.
-        patience = min(max(_ATTEMPT_SECONDS, time.monotonic() - started), max(seconds / 2, 2))
+        waited = time.monotonic() - started
+        patience = max(min(max(_ATTEMPT_SECONDS, waited), seconds - waited), _SHORTEST_ATTEMPT)
         for address, port in ((address, port) for port in ports for address in addresses):
             found = await _try(address, port, endpoint, patience)
             if isinstance(found, tuple):
@@ -101,7 +103,7 @@ async def _host(job: Job, name: str, server: ForkServer) -> tuple[Child, int]:
 async def _try(address: str, port: int, endpoint: Endpoint, seconds: float) -> tuple[Store, str] | Contact:
     """The store and the name of the supervisor that opened it, or why not."""
     try:
-        store = await Store.connect(address, port, seconds)
+        store = await Store.connect(address, port, min(seconds, _ATTEMPT_SECONDS))
     except ConnectionRefusedError:
         return "refused"
     except (OSError, asyncio.TimeoutError):

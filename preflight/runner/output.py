@@ -115,9 +115,9 @@ def set_aside_old_results(out: Path | None, node: str, before: float, leads: boo
 
 def _had_all_its_nodes(out: Path) -> bool:
     """Then the report there is of a job that this node is not about to join."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         report = json.loads((out / "report.json").read_bytes())
-        return report["status"] == "pass" or report["layers"][0]["status"] == "pass"
+        return "pass" in (report["status"], *(layer["status"] for layer in report.get("layers", [])[:1]))
     return False
 
 

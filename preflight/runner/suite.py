@@ -12,6 +12,8 @@ from preflight.runner.lead import Lead
 from preflight.runner.output import mention
 
 _NOT_EXPLAINED = ("collective_timeout", "unknown")
+_NOT_THE_GPUS = ("user_exception", "model_mismatch", "external_signal", "internal_error")
+_POSTMORTEM_SECONDS = 30
 
 
 async def check(lead: Lead) -> None:
@@ -90,8 +92,11 @@ async def _look_closer(lead: Lead, outcome: Outcome) -> None:
                 ]
             lead.report.findings[:1] = again.failures
             return
-    if cluster.backend == "nccl" and failure.cause not in ("user_exception", "model_mismatch", "external_signal"):
+    may_be_the_gpus = cluster.backend == "nccl" and failure.cause not in _NOT_THE_GPUS
+    if may_be_the_gpus and lead.options.diagnose_for(cluster.backend) and not cluster.lost:
         lead.announce()
-        one_per_node = [ranks[0] for ranks in cluster.nodes.values()]
-        examined = await cluster.run(Trial([layers.POSTMORTEM], one_per_node, lead.timeout))
+        speakers = [ranks[0] for ranks in cluster.nodes.values()]
+        used = {"local_ranks": sorted({rank.local_rank for rank in cluster.ranks})}
+        timeout = min(lead.timeout, _POSTMORTEM_SECONDS)
+        examined = await cluster.run(Trial([layers.POSTMORTEM], speakers, timeout, parameters=used))
         failure.evidence += postmortem.evidence_lines(examined.layers[0].evidence)

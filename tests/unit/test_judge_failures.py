@@ -7,7 +7,7 @@ from preflight.diagnose.evidence import Judgement
 from preflight.diagnose.policy import Policy
 from preflight.diagnose.verdict import conclude, judge_layer
 from preflight.paths import PROBES
-from preflight.report.model import Finding, Node, Report
+from preflight.report.model import Finding, Gpu, Node, Report
 from tests.support.evidence import layer
 
 CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4711"
@@ -138,3 +138,12 @@ def test_exit_code(findings, signal, expected):
     conclude(report, signal)
     assert (report.status, report.exit_code) == expected
     assert all(finding.advice for finding in report.findings)
+
+
+@pytest.mark.parametrize("cause", ["invalid_device", "gpu_out_of_memory", "wrong_result"])
+def test_what_the_device_layer_shows_is_evidence_against_the_node_and_its_gpu(cause):
+    ranks = [{}, {}, {}, {"state": "raised", "error": "text", "cause": cause}]
+    gpus = {3: Gpu("node2", "GPU-3")}
+    (finding,) = failures.judge(layer(*ranks, name="device", gpus=gpus))
+    assert (finding.cause, finding.exclude, finding.gpus) == (cause, ["node2"], [gpus[3]])
+    assert named(*ranks, name="broadcast") == [(cause, [3], [])]
