@@ -8,6 +8,8 @@ from preflight.diagnose.notebook import Ask, Notebook, Ranks, Result, Search, Se
 from preflight.diagnose.workarounds import Candidate
 from preflight.report.model import Finding, Workaround
 
+_CONTROLS = 2  # one proves it; a second, if there is time, is what exposes most intermittent faults
+
 
 @dataclass
 class Cure:
@@ -17,7 +19,6 @@ class Cure:
     job: Ranks
     candidates: Sequence[Candidate]
     finding: Finding
-    controls: int = 1  # how often the failure must come back, each time followed by a pass
     cause: str | None = None  # as a verified workaround shows it
     _in_vain: list[Settings] = field(default_factory=list)
 
@@ -55,23 +56,27 @@ class Cure:
     def _prove(self, env: Settings) -> Search[bool]:
         """`env` has passed once. False if the search should go on."""
         self._offer(workaround := Workaround(dict(env), verified=False))
-        for number in range(self.controls):
+        for number in range(_CONTROLS):
             (control,) = yield from self.notebook.run([Ask("control", self.job)])
             if control.verdict != "fail":
-                return True  # it fails in another way now, so no other candidate could be proven either
+                return True  # it fails in another way now, so nothing more can be proven
             if number == 0:
                 yield from self._drop_the_needless(workaround)
             again = yield from self._try("verify", workaround.env)
             if again.verdict != "pass":
                 self._offer(None)
+                self.cause = None
                 return False
+            self._credit(workaround, again)
+        return True
+
+    def _credit(self, workaround: Workaround, again: Result) -> None:
         exact = [each for each in self.candidates if each.env == workaround.env]
         parts = exact or [each for each in self.candidates if each.env.items() & workaround.env.items()]
         workaround.verified, workaround.busbw_gbps = True, again.busbw_gbps
         workaround.reveals = " ".join(dict.fromkeys(each.reveals for each in parts if each.reveals))
         workaround.fix = " ".join(dict.fromkeys(each.fix for each in parts if each.fix))
         self.cause = parts[0].cause if len(parts) == 1 else None
-        return True
 
     def _drop_the_needless(self, workaround: Workaround) -> Search[None]:
         """By halves, the costliest first, until no single variable can go."""

@@ -139,7 +139,7 @@ class Inquiry:
 
     def _fails_later(self, ranks_of: Callable[[Group], Ranks], accused: list[int]) -> Search[bool]:
         """The last chance with two nodes: alone, the accused may first make the faulty call in a later layer."""
-        if len(accused) != 1 or self._finding.cause == "user_exception":
+        if len(accused) != 1:
             return False
         hunt = Hunt(Notebook(), ranks_of, accused, self._confirmations)
         yield from in_any_later_layer(self._finding.cause, hunt.find([0, 1]))
@@ -154,7 +154,7 @@ class Inquiry:
         return result.verdict == "fail"
 
     def _find_workaround(self) -> Search[None]:
-        cure = Cure(self._notebook, self._job, self._candidates, self._finding, self._confirmations // 2)
+        cure = Cure(self._notebook, self._job, self._candidates, self._finding)
         yield from cure.find()
         self._say.cured(cure.cause)
 

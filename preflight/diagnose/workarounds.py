@@ -257,6 +257,8 @@ def _interfaces(job: Circumstances) -> Iterator[Candidate]:
         offered = [["lo"]] if job.finding.layer in ("network", "process_group") else []
     elif job.finding.layer == "network":
         offered = job.facts("connecting_interfaces")
+    elif not job.facts("interface"):  # without the network layer, the one in use is not known
+        offered = []
     else:  # the network layer had no reason to dial the others, and will in the trial
         offered = [
             [each["name"] for each in interfaces if each.get("up") and not each["name"].startswith(_VIRTUAL)]

@@ -61,6 +61,7 @@ def test_what_cannot_matter_is_skipped(facts, pointless):
 def test_other_interfaces_and_adapters_come_from_the_nodes():
     interfaces = [{"name": name, "up": name != "eth2"} for name in ("lo", "docker0", "eth0", "eth1", "eth2")]
     assert names(offered("gloo", 2, interfaces=interfaces, interface="eth0")) == ["GLOO_SOCKET_IFNAME=eth1"]
+    assert names(offered("gloo", 2, interfaces=interfaces)) == []
     assert names(offered(nodes=2, layer="network", connecting_interfaces=["ib0"])) == ["NCCL_SOCKET_IFNAME==ib0"]
     storage = PORT | {"device": "mlx5_9", "rate_gbps": 100, "link_layer": "Ethernet"}
     assert "NCCL_IB_HCA==mlx5_0:1" in names(offered(nodes=2, rdma=[PORT, storage]))
@@ -83,7 +84,7 @@ def test_the_p2p_hang_is_cured_straight_after_the_repeat_and_named():
     assert ("ACS" in workaround.reveals, ending.finding.cause) == (True, "p2p_broken")
     assert ending.trials[1][0].purpose == "workaround"
     proof = [(ask.purpose, ask.every_layer, ask.ranks) for ask, _ in ending.trials if ask.env == workaround.env]
-    assert (proof, ending.count("control")) == ([("workaround", True, (0, 1)), ("verify", True, (0, 1))], 1)
+    assert (proof, ending.count("control")) == ([("workaround", True, (0, 1)), *[("verify", True, (0, 1))] * 2], 2)
 
 
 def test_two_that_help_only_together_are_found_despite_one_that_harms():
@@ -105,7 +106,7 @@ def test_one_that_helps_only_once_is_not_credited():
 
 
 @pytest.mark.parametrize(("rounds", "verified"), [(2, False), (3, False), (4, True)])
-def test_it_is_not_verified_before_the_last_trial(rounds, verified):
+def test_it_is_not_verified_before_the_control_and_the_second_pass(rounds, verified):
     ending = simulate([2], lambda seen: not seen.env, most_rounds=rounds, candidates=users_own([("A", "1")]))
     assert ending.finding.workaround.verified is verified
 
