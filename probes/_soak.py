@@ -65,7 +65,7 @@ def read_gauges(ctx: Context) -> dict[str, float]:
     """Temperatures and error counters: this rank's GPU's, and the node's if the rank speaks for it."""
     gauges = {}
     with ctx.step("read temperatures and error counters"):
-        if ctx.device.type == "cuda":
+        if ctx.backend == "nccl":
             gpu = nvml.describe(*cuda.identify(ctx.device))
             for name in ("temperature_c", "uncorrected_ecc_errors", "pcie_replays"):
                 gauges[f"gpu {gpu.get('pci') or ctx.local_rank} {name}"] = gpu.get(name)
