@@ -47,7 +47,6 @@ async def test(ledger: Ledger, pair_seconds: float) -> None:
             by_layer[layer.result.name].append(layer)
             if layer.result.name != "collectives":
                 ledger.mark([node], layer.result.name, layer.result.status)
-        _list_every_gpu(ledger, node, outcome)
     _reject_failures(ledger, {node: each for node, each in outcomes.items() if not ledger.reject_the_lost(each)})
     for name, results in by_layer.items():
         _compare(ledger, name, results)
@@ -102,13 +101,3 @@ def _compare(ledger: Ledger, layer: str, results: list[LayerOutcome]) -> None:
                 ledger.reject(finding, finding.exclude)
             else:
                 ledger.doubt(finding)
-
-
-def _list_every_gpu(ledger: Ledger, node: str, outcome: Outcome) -> None:
-    """With a cgroup for each task, the rank that describes the node sees only its own GPU."""
-    environment = ledger.lead.cluster.environments.get(node, {})
-    for layer in outcome.layers:
-        for _, gpu in layer.evidence.recorded("gpu") if layer.result.name == "device" else ():
-            listed = environment.get("gpus") or []
-            if gpu.get("uuid") and all(gpu["uuid"] != each.get("uuid") for each in listed):
-                environment["gpus"] = [*listed, gpu]

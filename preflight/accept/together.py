@@ -63,7 +63,8 @@ async def everyone(ledger: Ledger, profile: Profile) -> None:
             lead.report.transports = sorted(
                 {name for each in outcome.layers for name in transports.used(each.evidence)}
             )
-            _keep_measurements(ledger, outcome)
+            for layer in outcome.layers:
+                ledger.lead.keep_measurements(layer.evidence)
             await _hold_to_floors(ledger, profile)
             detail = next(each.result.detail for each in outcome.layers if each.result.name == "all_reduce")
             return ledger.finish(f"{count(len(ledger.remaining), 'node')}, {detail}", ledger.remaining)
@@ -89,15 +90,6 @@ def _enter_warnings(ledger: Ledger, outcome: Outcome) -> bool:
                 else:
                     ledger.doubt(finding)
     return len(ledger.remaining) < before
-
-
-def _keep_measurements(ledger: Ledger, outcome: Outcome) -> None:
-    """What the user's own probes recorded."""
-    own = {layer.name for layer in ledger.lead.options.layers if not layer.built_in}
-    for evidence in (layer.evidence for layer in outcome.layers if layer.result.name in own):
-        for rank in evidence.ranks:
-            for name, value in rank.records.items():
-                ledger.report.measurements.setdefault(evidence.layer, {}).setdefault(name, {})[str(rank.rank)] = value
 
 
 async def _find_culprit(ledger: Ledger, outcome: Outcome) -> None:

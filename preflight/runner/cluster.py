@@ -115,10 +115,10 @@ class Cluster:
                 if outcome.failures:
                     break
         except BaseException:
-            group.order("end")
+            group.order("end", keep_logs=True)
             raise
         else:
-            await group.end()
+            await group.end(keep_logs=number == 0 or bool(outcome.failures))  # a long plan has thousands that pass
         finally:
             del self._groups[number]
         return outcome
@@ -232,8 +232,8 @@ class _Group:
             result.status, result.detail = "fail", ""
         return LayerOutcome(result, judgement, evidence)
 
-    async def end(self) -> None:
-        self.order("end")
+    async def end(self, keep_logs: bool) -> None:
+        self.order("end", keep_logs=keep_logs)
         await self._until(lambda: not self._owing, _PROMPT_ANSWER if self._cluster.stop.signal else _END_SECONDS)
 
     def _keep_facts(self, evidence: LayerEvidence) -> None:

@@ -129,7 +129,7 @@ class Crew:
         self._fresh_servers: dict[int, ForkServer] = {}
         self._last_progress: dict[int, float] = {}
         self._unreported: set[int] = set()
-        self._files: list[Path] = []
+        self._files: dict[int, list[Path]] = {}
 
     async def obey(self, order: Message) -> None:
         group = order["group"]
@@ -144,7 +144,10 @@ class Crew:
                 await asyncio.gather(*(worker.inspect() for worker in workers))
                 self._mailbox.post("halted", group=group, ranks=[worker.evidence() for worker in workers])
             case "end":
-                self._mailbox.post("ended", group=group, clean=await self._end(group))
+                clean = await self._end(group)
+                if not order["keep_logs"]:
+                    self.delete_logs([group])
+                self._mailbox.post("ended", group=group, clean=clean)
 
     async def watch(self) -> None:
         """Reports progress that came too soon after the last report, and an NCCL log that grows."""
@@ -157,9 +160,10 @@ class Crew:
     async def dismiss(self) -> None:
         await asyncio.gather(*map(self._end, list(self._groups)))
 
-    def delete_logs(self) -> None:
+    def delete_logs(self, groups: Sequence[int] = ()) -> None:
+        """Those of `groups`, or all."""
         with contextlib.suppress(OSError):
-            for file in self._files:
+            for file in (file for group in groups or list(self._files) for file in self._files.pop(group, ())):
                 file.unlink(missing_ok=True)
 
     async def _start(self, group: int, seats: list[dict[str, Any]], env: dict[str, str | None]) -> None:
@@ -167,7 +171,7 @@ class Crew:
         label = f"trial{group}." if group else ""
         workers = [Worker(seat | store, self._logs, label, lambda each: self._changed(group, each)) for seat in seats]
         self._groups[group] = workers
-        self._files += (file for worker in workers for file in worker.files)
+        self._files[group] = [file for worker in workers for file in worker.files]
         self._last_progress[group] = time.monotonic()
         server, failure = self._server, None
         if needs_fresh_interpreter(env):

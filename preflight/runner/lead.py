@@ -7,11 +7,12 @@ import traceback
 from collections.abc import Awaitable, Callable
 
 from preflight.diagnose import rendezvous
-from preflight.diagnose.evidence import Judgement
+from preflight.diagnose.evidence import Judgement, LayerEvidence
 from preflight.diagnose.verdict import conclude
 from preflight.launch.job import Job
 from preflight.report import text
 from preflight.report.model import Finding, LayerResult, Node, Report
+from preflight.runner import layers
 from preflight.runner.cluster import Cluster
 from preflight.runner.mail import Message, PostOffice
 from preflight.runner.options import Options
@@ -83,12 +84,19 @@ class Lead:
         report.bandwidth += judgement.bandwidth
         report.notes += (note for note in judgement.notes if note not in report.notes)
 
-    def finish_layer(self, result: LayerResult) -> None:
+    def keep_measurements(self, evidence: LayerEvidence) -> None:
+        """What a user's probe recorded."""
+        if not layers.find(evidence.layer, self.options.layers).built_in:
+            for rank in evidence.ranks:
+                for name, value in rank.records.items():
+                    self.report.measurements.setdefault(evidence.layer, {}).setdefault(name, {})[str(rank.rank)] = value
+
+    def finish_layer(self, result: LayerResult, print_now: bool = True) -> None:
         """Enters a layer's result and prints its line, after those of the skipped layers before it."""
-        layers = self.report.layers
-        position = next(index for index, layer in enumerate(layers) if layer.name == result.name)
-        layers[position] = result
-        self._print_layers(layers[: position + 1])
+        results = self.report.layers
+        position = next(index for index, layer in enumerate(results) if layer.name == result.name)
+        results[position] = result
+        self._print_layers(results[: position + print_now])
 
     def announce(self) -> None:
         """Prints and saves a failure now, before experiments that may be cut short."""
@@ -138,8 +146,8 @@ class Lead:
         self._refresh()
         conclude(self.report, self.stop.signal)
 
-    def _print_layers(self, layers: list[LayerResult]) -> None:
-        new = [layer for layer in layers if layer.status != "not_run" and layer.name not in self._printed]
+    def _print_layers(self, results: list[LayerResult]) -> None:
+        new = [layer for layer in results if layer.status != "not_run" and layer.name not in self._printed]
         self._printed.update(layer.name for layer in new)
         say(map(text.layer_line, new))
 

@@ -63,13 +63,12 @@ def _record(lead: Lead, layer: LayerOutcome, joining: float) -> None:
     result, evidence = layer.result, layer.evidence
     if result.name == "rendezvous":
         result = replace(result, seconds=round(result.seconds + joining, 3))
-    if not layers.find(result.name, lead.options.layers).built_in:
-        for rank in evidence.ranks:
-            for name, value in rank.records.items():
-                lead.report.measurements.setdefault(result.name, {}).setdefault(name, {})[str(rank.rank)] = value
+    lead.keep_measurements(evidence)
     lead.report.transports = transports.used(evidence) or lead.report.transports
     lead.record(layer.judgement)
-    lead.finish_layer(result)
+    # The comparison of the nodes' speeds comes next, and belongs in this layer's line.
+    unfinished = result.name == "all_reduce" == lead.options.chosen_layers[-1].name and result.status != "fail"
+    lead.finish_layer(result, print_now=not unfinished)
 
 
 async def _look_closer(lead: Lead, outcome: Outcome) -> None:
