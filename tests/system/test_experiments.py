@@ -111,6 +111,12 @@ def test_a_fault_that_nothing_cures_lists_what_was_tried(out, tmp_path):
     assert not (out / "workaround.sh").exists()
 
 
+def test_a_strict_warning_is_no_business_for_trials(out, tmp_path):
+    (tmp_path / "mine.py").write_text("def probe(ctx):\n    ctx.warn('the disk is nearly full')\n")
+    result, report = on_one_host(out, {}, "--probe", tmp_path / "mine.py", "--only", "mine", "--strict")
+    assert (report["failure"]["cause"], report["trials"], result.code) == ("probe_warning", [], 1)
+
+
 def test_when_time_runs_out_the_verdict_stands(out, tmp_path):
     env = runs.plant(tmp_path, {"at": "broadcast", "do": "stall", "when": "rank == 1"})
     result, report = on_one_host(out, env, *SHORT, "--timeout", 5, "--diagnose", 1)
