@@ -34,4 +34,5 @@ for layer, step in [
 ]:
     print(f"trying {layer}", flush=True)
     step()
+dist.barrier()
 dist.destroy_process_group()

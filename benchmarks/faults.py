@@ -23,7 +23,8 @@ class Fault:
 
 
 def planted(name, at, do, cause, telltale, layer=None, hosts=2):
-    fault = {"at": at, "do": do, "when": "node == 'node2'"}
+    # On a 2-D mesh FSDP2 calls all_reduce too, and would meet that fault a layer early.
+    fault = {"at": at, "do": do, "when": "node == 'node2' and '/fsdp/' not in callers"}
     return Fault(name, layer or at, cause, {"node2"}, telltale, planted=fault, hosts=hosts)
 
 
@@ -66,12 +67,12 @@ FAULTS = [
     ),
     planted("another torch on one node", "import", "other_version", "version_mismatch", NOTHING, "environment", 3),
     Fault(
-        *("a firewall drops", "network", "blocked_ports", {"node2"}, NOTHING),
-        damage=lambda lab: lab.firewall("node2", "drop"),
+        *("a firewall drops", "network", "blocked_ports", {"node1"}, NOTHING),
+        damage=lambda lab: lab.firewall("node1", "drop", [29500]),
     ),
     Fault(
-        *("a firewall rejects", "network", "blocked_ports", {"node2"}, "Connection refused"),
-        damage=lambda lab: lab.firewall("node2", "reject"),
+        *("a firewall rejects", "network", "blocked_ports", {"node1"}, "Connection refused"),
+        damage=lambda lab: lab.firewall("node1", "reject", [29500]),
     ),
     Fault(
         *("a host name on 127.0.1.1", "network", "loopback_hostname", {"node2"}, r"127\.0\.1\.1"),

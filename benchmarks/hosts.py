@@ -16,7 +16,7 @@ from tests.support.runs import PREFLIGHT, c10d_torchrun, read_report, run, run_o
 # It needs torchrun's store, and fails if it finds ours.
 JOB = (
     "import os, torch.distributed as dist; dist.init_process_group('gloo'); dist.barrier();"
-    "assert not dist.TCPStore('node1', 29500).check(['preflight/owner/']); dist.barrier(); print('trained')"
+    "assert not dist.TCPStore('node1', 29500).check(['preflight/inbox/0']); dist.barrier(); print('trained')"
 )
 
 

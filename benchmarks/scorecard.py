@@ -75,7 +75,7 @@ def by_hand(fault, folder):
 
         seconds = seconds_until(lambda: failed() or ended(processes), PATIENCE)
         if not (first := failed()):
-            return "false pass" if seconds else f"none in {PATIENCE}", "none"
+            return "passed" if seconds else f"none in {PATIENCE}", "none"
         output = processes[first[0]].output
     layer = ["rendezvous", *re.findall(r"trying (\w+)", output)][-1]
     cause = re.search(fault.telltale, output)

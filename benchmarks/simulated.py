@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 from preflight.diagnose.network_facts import Address, Choice, Survey
 from preflight.diagnose.rendezvous import Arrival
-from preflight.runner.mail import Mailbox, inbox_count
+from preflight.runner.mail import Mailbox, inbox_of
 from preflight.runner.mesh import peers_of
 from preflight.runner.store import Store
 
@@ -43,7 +43,7 @@ class Rank:
     async def live(self, port, turn):
         async with turn:
             store = await Store.connect("127.0.0.1", port, 120)
-        mailbox = Mailbox(store, f"{self.number:016x}", self.number % inbox_count(self.size))
+        mailbox = Mailbox(store, f"{self.number:016x}", inbox_of(self.number))
         arrival = Arrival(f"{self.number:016x}", node_of(self.number), self.number, self.size, address="127.0.0.1")
         mailbox.post("hello", arrival=vars(arrival))
         while True:
@@ -55,6 +55,8 @@ class Rank:
                     self.layer = order["layer"]
                     if (evidence := self.evidence(order["group"]))["state"] != "running":
                         mailbox.post("result", group=order["group"], ranks=[evidence])
+                case "ping":
+                    mailbox.post("pong", group=order["group"])
                 case "halt":
                     mailbox.post("halted", group=order["group"], ranks=[self.evidence(order["group"])])
                 case "end":

@@ -14,7 +14,7 @@ from preflight.runner.context import Context
 def probe(ctx: Context) -> None:
     with ctx.step("read versions and settings"):
         versions = software.versions()
-        in_effect = settings.effective(ctx.environ, versions["nccl"])
+        in_effect = settings.Scrubber(ctx.environ)(settings.effective(ctx.environ, versions["nccl"]))
         ctx.record("software", versions)
         ctx.record("settings", in_effect)
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from preflight import __version__
 from preflight.cli import options as run_options
@@ -57,6 +58,18 @@ def one_complaint_per_node() -> Iterator[None]:
         yield
     except UsageError as error:
         if job.is_first_on_node(os.environ):
+            _set_aside_old_results()
             raise
         time.sleep(2)  # an early exit would make the launcher end the rank that complains
         raise SystemExit(2) from error
+
+
+def _set_aside_old_results() -> None:
+    """A run that never began must not leave an earlier pass in --out either."""
+    from preflight.runner.output import set_aside_old_results
+
+    parser = Parser("preflight", "", add_help=False)
+    parser.add_argument("--out", default=os.environ.get("PREFLIGHT_OUT"))
+    with contextlib.suppress(UsageError):
+        if out := parser.parse_known_args()[0].out:
+            set_aside_old_results(Path(out), job.node_name(os.environ), time.time(), leads=True)

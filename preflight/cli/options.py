@@ -14,7 +14,7 @@ from preflight.cli.probe_file import check_probe
 from preflight.diagnose.causes import CAUSES
 from preflight.diagnose.policy import Policy
 from preflight.errors import UsageError
-from preflight.runner.layers import BUILT_IN, POSTMORTEM, Layer, reasons_to_skip
+from preflight.runner.layers import BUILT_IN, Layer, find, reasons_to_skip
 from preflight.runner.options import Options
 
 
@@ -120,9 +120,9 @@ def to_options(parsed: argparse.Namespace) -> Options:
     layers = list(BUILT_IN)
     for path in dict.fromkeys(parsed.probe or ()):
         check_probe(path)
-        if path.stem in (layer.name for layer in (*layers, POSTMORTEM)):
+        if path.stem in (layer.name for layer in layers) or find(path.stem).path.exists():
             raise UsageError(f"there is a layer {path.stem!r} already: rename the probe {path}")
-        layers.append(Layer(path.stem, path))
+        layers.append(Layer(path.stem, path, built_in=False))
     skipped = reasons_to_skip(layers, parsed.only or (), parsed.skip or ())
     if parsed.min_busbw and "all_reduce" in skipped:
         raise UsageError(f"--min-busbw needs all_reduce, which is {skipped['all_reduce']}")

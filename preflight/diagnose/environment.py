@@ -15,6 +15,7 @@ from preflight.words import name_nodes, size
 _MAY_DIFFER = re.compile(
     r".*(_IFNAME|_IFACE|_DEVICES|_FILE|_DIR|_PATH|_HOME|_LOG_LEVEL)|NCCL_(IB_HCA|HOSTID|RAS_ADDR|DEBUG\w*)|TORCH_LOGS\w*"
 )
+_OLDEST_TORCH = (2, 4)
 _MUST_MATCH = ("torch", "nccl")
 _SHOULD_MATCH = ("python", "cuda", "driver", "kernel")
 _CONTAINER_DEFAULT_SHM = 64 * 2**20
@@ -36,7 +37,7 @@ def judge(evidence: LayerEvidence) -> Judgement:
     settings = [(rank, comparable_settings(found)) for rank, found in evidence.recorded("settings")]
     every_setting = sorted({name for _, found in settings for name in found})
     first = software[0][1]
-    failures = _odd_ones_out(evidence, "version_mismatch", versions, _MUST_MATCH)
+    failures = _odd_ones_out(evidence, "version_mismatch", versions, _MUST_MATCH) or _too_old(evidence, first["torch"])
     warnings = [
         *_odd_ones_out(evidence, "version_mismatch", versions, () if failures else _SHOULD_MATCH),
         *_odd_ones_out(evidence, "settings_mismatch", settings, every_setting),
@@ -95,6 +96,13 @@ def _weight(camp: list[RankEvidence]) -> tuple[int, int]:
 
 def _shown(value: Any) -> str:
     return "not set" if value is None else str(value) or "empty"
+
+
+def _too_old(evidence: LayerEvidence, torch: str) -> list[Finding]:
+    if tuple(map(int, re.findall(r"\d+", torch)[:2])) >= _OLDEST_TORCH:
+        return []
+    summary = f"preflight needs torch 2.4 or later, and this is {torch}"
+    return [Finding(evidence.layer, "version_mismatch", summary, advice=["Upgrade torch."])]
 
 
 def _small_shm(evidence: LayerEvidence) -> list[Finding]:

@@ -46,6 +46,7 @@ class LayerEvidence:
     stalled_seconds: float | None = None  # set when the layer was halted for making no progress
     alone: bool = False  # in this layer no rank waits for another
     lead_node: str = ""
+    lead_unplugged: bool = False  # its own interface towards the lost ranks is down
     gpus: Mapping[int, Gpu] = field(default_factory=dict)  # by rank, once the device layer has bound them
 
     @property

@@ -130,13 +130,16 @@ def _what_happened(rank: RankEvidence, number: int) -> str:
 
 
 def _wrong_result(evidence: LayerEvidence, ranks: list[RankEvidence]) -> Finding:
-    """A collective spreads one rank's bad data to all, so only a minority is to blame, or a rank that was alone."""
+    """A collective spreads one rank's bad data, so a rank is to blame only where others hold the same data right."""
     earliest = min(rank.steps for rank in ranks)
     ranks = [rank for rank in ranks if rank.steps == earliest]
+    sources = [rank for rank in ranks if rank.records.get("checks_its_own_data")]
+    ranks = sources or ranks
     first = ranks[0]
-    to_blame = 2 * len(ranks) <= len(evidence.ranks) or len(evidence.ranks) == 1 or evidence.layer == "device"
+    holders = first.records.get("holders_of_each_value") or len(evidence.ranks)
+    to_blame = 2 * len(ranks) <= holders or bool(sources) or len(evidence.ranks) == 1 or evidence.layer == "device"
     finding = charge(evidence, "wrong_result", f"{who(ranks)}: {_first_line(first)}", ranks if to_blame else [])
-    spread = [] if to_blame else ["Most ranks hold wrong values, so the values do not tell where they went wrong."]
+    spread = [] if to_blame else ["These values were made from several ranks' data, and do not tell whose was wrong."]
     exclude = spare(evidence, finding.nodes) if _is_the_nodes_fault(evidence, "wrong_result", first) else []
     return replace(finding, step=first.step, evidence=spread, exclude=exclude)
 
@@ -154,7 +157,7 @@ def _lost(evidence: LayerEvidence, cause: str, ranks: list[RankEvidence]) -> Fin
     finding.exclude = spare(evidence, whole) if cause != "rank_stuck" else []
     if cause == "link_down":
         finding.links = [[lead, node] for node in finding.nodes]
-        if len(whole) > 1 and answering == {lead}:
-            summary = f"{lead} can no longer reach any other node ({name_nodes(whole)})"
+        if evidence.lead_unplugged or (len(whole) > 1 and answering == {lead}):
+            summary = f"{lead} is cut off from {name_nodes(finding.nodes)}"
             return replace(finding, summary=summary, ranks=evidence.ranks_on([lead]), nodes=[lead], exclude=[lead])
     return finding

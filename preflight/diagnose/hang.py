@@ -50,7 +50,7 @@ def _stuck(evidence: LayerEvidence, running: list[RankEvidence]) -> list[RankEvi
     furthest = max(map(_entered, evidence.ranks))
 
     def waits(rank: RankEvidence) -> bool:
-        if rank.collectives.get("pending"):
+        if rank.collectives.get("pending") or rank.collectives.get("in_wait"):
             return True
         if "pending" in rank.collectives and _entered(rank) < furthest:
             return False

@@ -77,6 +77,8 @@ def judge_roll(
     nodes, came = absent_nodes(arrivals, expected), {arrival.node for arrival in arrivals}
     evidence = [f"arrived: {name_nodes(came)}, at {endpoint}"]
     advice = ["Read the output of whoever is missing: a node that starts and cannot reach this one says why there."]
+    # Several absent nodes and none but the lead's present says more about the lead than about them.
+    exclude = [node for node in nodes if node not in came] if len(came) > 1 or len(nodes) == 1 else []
     if expected and sum(expected.values()) < fewest:
         evidence.append(
             f"srun started {count(sum(expected.values()), 'task')}, but the command asks for {fewest} nodes"
@@ -84,10 +86,9 @@ def judge_roll(
         advice = ["Make --nnodes agree with the number of nodes that srun starts."]
     elif len(expected) != 1 and len(came) == 1 and is_loopback(endpoint.rpartition(":")[0]):
         evidence.append(f"{endpoint} is a loopback address, which other nodes cannot reach")
+        advice, exclude = ["On several nodes, name the master by an address that they all reach."], []
     advice.append("If they are only slow to start, raise --join-timeout.")
     summary = f"{name_absent(arrivals, fewest, expected)} did not arrive within {waited:.0f} s"
-    # Several absent nodes and none but the lead's present says more about the lead than about them.
-    exclude = [node for node in nodes if node not in came] if len(came) > 1 or len(nodes) == 1 else []
     ranks = absent_ranks(arrivals, fewest)
     return [Finding(LAYER, "missing_ranks", summary, ranks, nodes, exclude=exclude, evidence=evidence, advice=advice)]
 
@@ -170,7 +171,8 @@ def no_meeting(node: str, host: str, port: int, contact: Contact, waited: float)
         return Finding(LAYER, "master_unresolvable", summary, nodes=[node])
     if contact == "stranger":
         summary = f"what listens on {host}:{port} is not this job's store, as seen from {node}"
-        return Finding(LAYER, "port_in_use", summary, evidence=[f"the output on {host} names the port's holder"])
+        evidence = [f"the output on {host} names the port's holder", "under c10d, another --rdzv-id makes another job"]
+        return Finding(LAYER, "port_in_use", summary, evidence=evidence)
     seen = {
         "refused": "refused: nothing listens there, or a firewall rejects it. The master may never have started",
         "silent": "no answer: a firewall drops it, or that host is down",

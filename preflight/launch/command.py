@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from preflight.errors import UsageError
 from preflight.launch import job as jobs
 from preflight.launch.job import ANY_LOCAL_PORT, C10d, Endpoint, Environ, Job
 
+_PYTHON = re.compile(r"python[\d.]*")
 _TORCHRUN_MODULES = ("torch.distributed.run", "torch.distributed.launch")
 
 
@@ -28,12 +30,25 @@ def check_runnable(command: Sequence[str], environ: Environ) -> None:
         raise UsageError(f"cannot run {command[0]!r}: there is no such program, or it is not executable")
 
 
+def caveats(command: Sequence[str]) -> list[str]:
+    """The layers run on this interpreter's torch, which need not be the command's."""
+    program = shutil.which(command[0]) if command else None
+    with contextlib.suppress(OSError):
+        if program:
+            with open(program, "rb") as file:
+                start = file.readline(512).decode(errors="replace")
+            python = Path(start[2:].strip() if start.startswith("#!") else program).absolute()
+            if _PYTHON.fullmatch(python.name) and not python.parent.samefile(Path(sys.executable).parent):
+                return [f"The job runs on {python}, which was not tested. This is {sys.executable}."]
+    return []
+
+
 def as_torchrun(command: Sequence[str]) -> tuple[str, list[str]] | None:
     """torchrun's module and its arguments, if the command is torchrun by any of its names."""
     program, *arguments = command
     if Path(program).name == "torchrun":
         return _TORCHRUN_MODULES[0], arguments
-    if not re.fullmatch(r"python[\d.]*", Path(program).name):
+    if not _PYTHON.fullmatch(Path(program).name):
         return None
     while arguments and arguments[0].startswith("-"):
         flag = arguments.pop(0)
@@ -52,7 +67,12 @@ def torchrun_job(launch: dict[str, Any], environ: Environ) -> Job:
     if "host" not in launch:  # etcd or a file: meet as the outer launcher would
         return replace(jobs.from_environ(environ), local_rank=0, ranks=launch["ranks"])
     tasks = jobs.slurm_tasks(environ)
-    job = replace(job, count=launch["nodes"], endpoint=Endpoint(launch["host"], (launch["port"],)), expected=tasks)
+    job = replace(
+        job,
+        count=launch["nodes"],
+        endpoint=Endpoint(launch["host"], (launch["port"],), launch.get("id", "")),
+        expected=tasks,
+    )
     if launch["backend"] == "static":
         return replace(job, index=launch["node_rank"])
     fewest = launch["fewest_nodes"]

@@ -61,6 +61,7 @@ class Job:
     expected: dict[str, int] = field(default_factory=dict)  # supervisors by node, where the scheduler says
     restart: int = 0
     c10d: C10d | None = None
+    caveats: tuple[str, ...] = ()
 
 
 ANY_LOCAL_PORT = Endpoint("127.0.0.1", (0,))
@@ -107,7 +108,11 @@ def from_environ(environ: Environ) -> Job:
     """The innermost launcher counts: torchrun or RANK, then MPI, then srun."""
     places = [place for read in (_torch_place, _mpi_place, _slurm_place) if (place := read(environ))]
     if not places:
-        return alone(environ)
+        larger = (name for name in ("WORLD_SIZE", "SLURM_JOB_NUM_NODES") if environ.get(name, "1") not in ("", "1"))
+        said = [
+            f"{name} is {environ[name]}, but no launcher gave a rank. Only this node was tested." for name in larger
+        ]
+        return replace(alone(environ), caveats=tuple(said[:1]))
     place = places[0]
     for outer in places[1:]:
         # RANK copied from srun's variables, or PMI's set by srun: the outer launcher knows more about the same tasks.

@@ -82,4 +82,10 @@ def _c10d(args: argparse.Namespace, fewest: int, most: int) -> dict[str, Any]:
         recognises = _matches_machine_hostname(host) if is_host is None else is_host
     except socket.gaierror:  # its own name does not resolve; torchrun dies of this
         return {"host": host, "port": port, "unresolvable": socket.gethostname()}
-    return {"host": host, "port": port, "address": args.local_addr or socket.getfqdn(), "recognises": recognises}
+    return {
+        "host": host,
+        "port": port,
+        "id": args.rdzv_id,
+        "address": args.local_addr or socket.getfqdn(),
+        "recognises": recognises,
+    }

@@ -26,7 +26,7 @@ def particulars(finding: Finding) -> list[tuple[str, str]]:
         "Links": ", ".join(links),
         "Step": finding.step,
         "Signal": finding.signal,
-        "Affected": finding.affected and f"{name_ranks(finding.affected)} (not at fault)",
+        "Affected": finding.affected and f"{name_ranks(finding.affected)} (not blamed)",
         "Reproducible": {True: "yes", False: "no", None: ""}[finding.reproducible],
         "Smallest failing": finding.smallest_failing and name_shape(finding.smallest_failing),
         "Exclude": fold(finding.exclude),

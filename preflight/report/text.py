@@ -93,7 +93,7 @@ def _finding_rows(finding: Finding) -> dict[str, list[str]]:
         "seen": finding.evidence[:_ROWS] + _more(len(finding.evidence) - _ROWS, "line"),
         "stack": finding.stack[:_ROWS],
         "gpu": [" ".join(filter(None, vars(gpu).values())) for gpu in finding.gpus[:_ROWS]],
-        "affected": [f"{name_ranks(finding.affected)}, not at fault"] if finding.affected else [],
+        "affected": [f"{name_ranks(finding.affected)}, not blamed"] if finding.affected else [],
         "next": finding.advice,
     }
 

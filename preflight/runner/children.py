@@ -154,7 +154,7 @@ class Child:
         elif kind == "exit":
             self._end(event["code"])
         else:
-            self._on_event({"event": kind, **scrub(event)})
+            self._on_event({"event": kind, **event})
 
     def _end(self, code: int | None) -> None:
         if self.ended.is_set():
@@ -231,6 +231,10 @@ class ForkServer:
         except asyncio.TimeoutError:
             return None, child
         return (None if event["event"] == "exit" else event), child
+
+    def wake(self) -> None:
+        """If it was stopped along with a worker, it could not report that worker's end."""
+        self._process.send_signal(signal.SIGCONT)
 
     def close(self) -> None:
         self._answers.close()

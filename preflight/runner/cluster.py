@@ -5,9 +5,10 @@ Trials on disjoint groups may run side by side, with `asyncio.gather`. Each has 
 
 import asyncio
 import itertools
+import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +20,7 @@ from preflight.diagnose.used_gpus import inventories
 from preflight.diagnose.verdict import judge_layer
 from preflight.report.model import Finding, Gpu, LayerResult, LayerStatus
 from preflight.runner.children import happens
-from preflight.runner.doors import knock
+from preflight.runner.doors import is_unplugged, knock
 from preflight.runner.layers import Layer
 from preflight.runner.mail import Message, PostOffice
 from preflight.runner.seats import Seat, needs_fresh_interpreter, pack_layout
@@ -27,6 +28,7 @@ from preflight.runner.stop import Interrupted, Stop
 from preflight.words import name_nodes, name_ranks
 
 _SETTLE_SECONDS = 1.0  # after the first failure, for others to show theirs
+_LONGEST_SETTLE = 2.5
 _PROMPT_ANSWER = 1.0
 _LATE_ANSWER = 2.0
 _ANSWERS_A_SECOND = 1000  # that even a busy store passes on
@@ -85,7 +87,7 @@ class Cluster:
         self.unkillable: set[str] = set()  # nodes where a worker outlived its trial; more trials there would mislead
         self._groups: dict[int, _Group] = {}
         self._numbers = itertools.count()
-        for kind in ("started", "progress", "result", "halted", "ended"):
+        for kind in ("started", "progress", "result", "pong", "halted", "ended"):
             office.handlers[kind] = self._deliver
         stop.on_signal.append(self._wake_all)
 
@@ -157,12 +159,17 @@ class _Group:
         self._moved = time.monotonic()
         self._first_failure: float | None = None
         self._halting = False
+        self._owing_pong: set[str] = set()
+        self._prompt_answer = _PROMPT_ANSWER + len(cluster.supervisors) / _ANSWERS_A_SECOND
 
     def order(self, kind: str, **fields: Any) -> None:
         self._cluster.office.order(self._supervisors, kind, group=self._number, **fields)
         self._owing = {name for name in self._supervisors if name not in self._cluster.lost}
 
     def take(self, message: Message) -> None:
+        if message["kind"] == "pong":
+            self._owing_pong.discard(message["from"])
+            return
         if message["kind"] != "progress" or not self._halting:
             self._moved = time.monotonic()
         for fields in message.get("ranks", ()):
@@ -213,7 +220,11 @@ class _Group:
         cluster, started = self._cluster, time.monotonic()
         self._seen, self._moved, self._first_failure, self._halting = {}, started, None, False
         self.order("run", layer=layer.name)
-        stalled = await self._await_results(layer)
+        watching = asyncio.ensure_future(self._watch_for_deaths())
+        try:
+            stalled = await self._await_results(layer)
+        finally:
+            watching.cancel()
         seconds = time.monotonic() - started
         if self._first_failure or len(self._seen) < len(self._ranks):
             await self._halt()
@@ -222,6 +233,8 @@ class _Group:
             raise Interrupted
         evidence = LayerEvidence(layer.name, cluster.backend, ranks, self._environments, stalled, layer.alone)
         evidence.lead_node, evidence.gpus = cluster.lead_node, cluster.gpus
+        out_of_reach = (cluster.supervisors[name] for name, cause in cluster.lost.items() if cause == "link_down")
+        evidence.lead_unplugged = any(is_unplugged(each.address) for each in itertools.islice(out_of_reach, 1))
         if layer.built_in:
             self._keep_facts(evidence)
         judgement = judge_layer(evidence, self._trial.policy)
@@ -262,7 +275,8 @@ class _Group:
             now = time.monotonic()
             deadline = self._moved + self._trial.timeout
             if self._first_failure and not layer.alone:
-                deadline = self._first_failure + _SETTLE_SECONDS
+                quiet = self._moved + _SETTLE_SECONDS if layer.built_in else math.inf  # a user's may be slow and silent
+                deadline = min(quiet, self._first_failure + _LONGEST_SETTLE)
             if now >= deadline or not self._supervisors.isdisjoint(self._cluster.lost):
                 return now - self._moved if now - self._moved >= self._trial.timeout else None
             if now >= started + notice_after:
@@ -274,18 +288,35 @@ class _Group:
             await happens(self.changed, min(deadline, started + notice_after) - now)
         return None
 
+    async def _watch_for_deaths(self) -> None:
+        """A supervisor that dies while the others wait breaks no connection, and would pass for a hang."""
+        cluster = self._cluster
+        while True:
+            await asyncio.sleep(self._prompt_answer)
+            self._owing_pong = set(self._supervisors)
+            cluster.office.order(self._supervisors, "ping", group=self._number)
+            await asyncio.sleep(self._prompt_answer)
+            if gone := {name for name, cause in (await self._knock(self._owing_pong)).items() if cause == "peer_died"}:
+                await asyncio.sleep(self._prompt_answer)  # a firewall refuses too, and then the answer may only be late
+                cluster.lost |= dict.fromkeys(gone & self._owing_pong, "peer_died")
+                self.changed.set()
+
+    async def _knock(self, names: Collection[str]) -> dict[str, str]:
+        """What a silent supervisor's door says has become of it."""
+        silent = [self._cluster.supervisors[name] for name in sorted(names)[:_MOST_KNOCKS]]
+        contacts = await asyncio.gather(*(knock(each.address, each.door, _LATE_ANSWER) for each in silent))
+        return {each.name: _LOSS.get(contact, "link_down") for each, contact in zip(silent, contacts, strict=True)}
+
     async def _halt(self) -> None:
         """Has every supervisor say where its workers are. Of one that does not, finds out whether it still lives."""
         cluster = self._cluster
         self.order("halt")
         self._halting = True
-        self._moved, patience = time.monotonic(), _PROMPT_ANSWER + len(cluster.supervisors) / _ANSWERS_A_SECOND
+        self._moved, patience = time.monotonic(), self._prompt_answer
         while self._owing and time.monotonic() < self._moved + patience:  # for as long as answers keep coming
             await self._until(lambda: not self._owing, self._moved + patience - time.monotonic())
-        silent = [cluster.supervisors[name] for name in sorted(self._owing)[:_MOST_KNOCKS]]
         deadline = time.monotonic() + _LATE_ANSWER
-        contacts = await asyncio.gather(*(knock(each.address, each.door, _LATE_ANSWER) for each in silent))
-        causes = {each.name: _LOSS.get(contact, "link_down") for each, contact in zip(silent, contacts, strict=True)}
+        causes = await self._knock(self._owing)
         gone = {name for name, cause in causes.items() if cause == "peer_died"}
         await self._until(lambda: self._owing <= gone, deadline - time.monotonic())
         usual = Counter(causes.values()).most_common(1)

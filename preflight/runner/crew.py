@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import linecache
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +21,10 @@ from preflight.words import shorten
 _PROGRESS_INTERVAL = 0.5
 _INSPECTION_SECONDS = 0.8
 _KILL_SECONDS = 20  # tearing down a CUDA context takes seconds
-_LARGEST_RECORDS = 2**16  # for each rank and layer; the store takes no more from a whole inbox of them
+_LARGEST_RECORDS = 2**17  # bytes for each rank and layer
+_LARGEST_USER_RECORDS = 2**14
+_MOST_RECORDS = 1000
+_FREE_TEXT: tuple[str, ...] = ("step", "text", "error", "stack")
 
 
 class Worker:
@@ -32,6 +36,7 @@ class Worker:
         self.seen: dict[str, Any] = {"state": "running"}
         self._on_change = on_change
         self._steps: list[str] = []
+        self._free_text = _FREE_TEXT
         self._room = _LARGEST_RECORDS
         self._inspected = asyncio.Event()
         self._oom_kills = oom_kills()
@@ -48,7 +53,10 @@ class Worker:
         if self.child is None or self.child.ended.is_set():
             self._on_change(self)
             return
-        self.seen, self._steps, self._room = {"state": "running"}, [], _LARGEST_RECORDS
+        self.seen, self._steps = {"state": "running"}, []
+        self._free_text, self._room = _FREE_TEXT, _LARGEST_RECORDS
+        if not layer.built_in:
+            self._free_text, self._room = (*_FREE_TEXT, "name", "value"), _LARGEST_USER_RECORDS
         self.child.output.lines.clear()  # what an earlier layer printed is no evidence in this one
         self.child.send({"command": "run", "path": str(layer.path), "needs_device": layer.needs_device})
 
@@ -68,7 +76,9 @@ class Worker:
         await happens(self._inspected, _INSPECTION_SECONDS)
         if self.seen["state"] == "running":
             await asyncio.sleep(0.05)  # the dump is written line by line
-            self.seen.setdefault("stack", child.dumps.stack())
+            stack = self.seen.setdefault("stack", child.dumps.stack())
+            if stack and ".wait(" in _source(stack[0]):  # on a send or a receive, which gloo does not record
+                self.seen.setdefault("collectives", {})["in_wait"] = True
 
     def evidence(self) -> dict[str, Any]:
         found = {"rank": self.seat["job_rank"], **self.seen}
@@ -83,8 +93,20 @@ class Worker:
             found["nccl"] = scrub(self._nccl.summary())
         return found
 
+    def _keep(self, name: str, value: Any) -> None:
+        records = self.seen.setdefault("records", {})
+        if name in records:
+            self._room += len(json.dumps(records.pop(name)))
+        if len(json.dumps(value)) > self._room:
+            value = "(too large to keep)"
+        self._room -= len(json.dumps(value))
+        if len(records) < _MOST_RECORDS:
+            records[name] = value
+
     def _take(self, event: Event) -> None:
         seen = self.seen
+        # Only free text: masking part of an address or of a state would make a fault of its own.
+        event.update({key: scrub(event[key]) for key in self._free_text if key in event})
         match event.pop("event"):
             case "enter":
                 self._steps.append(shorten(event["step"], 200))
@@ -93,10 +115,7 @@ class Worker:
                 left = self._steps.pop()
                 seen["step"] = self._steps[-1] if self._steps else f"after {left}"
             case "record":
-                self._room -= len(json.dumps(event))
-                value = event["value"] if self._room >= 0 else "(too large to keep)"
-                if self._room >= -_LARGEST_RECORDS or len(seen.get("records", ())) < 10:
-                    seen.setdefault("records", {})[shorten(event["name"], 200)] = value
+                self._keep(shorten(event["name"], 100), event["value"])
             case "warn" if len(seen.get("warnings", ())) < 20:
                 seen.setdefault("warnings", []).append(shorten(event["text"], 500))
             case "collectives":
@@ -112,6 +131,11 @@ class Worker:
                     seen["cause"] = "host_out_of_memory"
                 self._inspected.set()
         self._on_change(self)
+
+
+def _source(frame: str) -> str:
+    file, _, line = frame.rpartition(" in ")[0].rpartition(":")
+    return linecache.getline(file, int(line))
 
 
 def tidy_stack(stack: Sequence[str]) -> list[str]:
@@ -208,6 +232,7 @@ class Crew:
 
     async def _end(self, group: int) -> bool:
         children = [worker.child for worker in self._groups.pop(group, ()) if worker.child]
+        self._fresh_servers.get(group, self._server).wake()
         gone = await asyncio.gather(*(child.kill(_KILL_SECONDS) for child in children))
         if server := self._fresh_servers.pop(group, None):
             server.close()

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import errno
 import socket
 import threading
 
 from preflight.diagnose.rendezvous import Contact
+from preflight.host.machine import interfaces
 
 
 async def resolve(host: str, seconds: float) -> list[str]:
@@ -32,6 +34,17 @@ def is_own(address: str) -> bool:
         probe.bind((address, 0))
         return True
     return False
+
+
+def is_unplugged(towards: str) -> bool:
+    """Whether this machine's own interface to an address is down. No packet is sent."""
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in towards else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((towards, 9))
+            source = probe.getsockname()[0]
+    except OSError as error:
+        return error.errno == errno.ENETUNREACH
+    return any(source in each["addresses"] and not each["up"] for each in interfaces())
 
 
 async def open_door(local_only: bool) -> asyncio.Server:

@@ -7,14 +7,14 @@ from collections.abc import Awaitable
 from dataclasses import dataclass
 
 from preflight.diagnose import rendezvous
-from preflight.diagnose.orphan import lost_lead
+from preflight.diagnose.orphan import Party, lost_lead
 from preflight.diagnose.rendezvous import Arrival, Contact
 from preflight.launch.job import Job
 from preflight.report.model import Finding
 from preflight.runner.children import ForkServer
 from preflight.runner.crew import Crew
-from preflight.runner.doors import knock, resolve
-from preflight.runner.mail import Mailbox, Message
+from preflight.runner.doors import is_unplugged, knock, resolve
+from preflight.runner.mail import Mailbox, Message, inbox_of
 from preflight.runner.meeting import NoMeeting
 from preflight.runner.options import Options
 from preflight.runner.output import Folder
@@ -45,8 +45,9 @@ class Follower:
         self._tasks: set[asyncio.Future[None]] = set()
         self._heard = False
 
-    async def follow(self, arrival: Arrival) -> Verdict:
+    async def follow(self, arrival: Arrival, refusal: NoMeeting | None) -> Verdict:
         """Raises NoMeeting or Interrupted if no verdict came."""
+        self._refusal = refusal
         self._mailbox.post("hello", arrival=vars(arrival))
         obeying = asyncio.ensure_future(self._obey())
         try:
@@ -77,8 +78,12 @@ class Follower:
                 case "welcome":
                     self._take_seat(order)
                 case "turned_away":
+                    if self._refusal:  # so the store on its port is another job's
+                        raise self._refusal
                     summary = f"{self._job.node} came after the job had formed of {order['count']} others"
                     raise NoMeeting(Finding("rendezvous", "world_size_mismatch", summary, nodes=[self._job.node]))
+                case "ping":
+                    self._mailbox.post("pong", group=order["group"])
                 case "dial":
                     self._start(self._dial(order))
                 case "verdict" | "leave":
@@ -91,6 +96,7 @@ class Follower:
 
     def _take_seat(self, welcome: Message) -> None:
         self.welcome = welcome
+        self._mailbox.inbox = inbox_of(welcome["ranks"][0])
         self._folder = Folder(self._options.out, welcome["run_id"])
         self._crew = Crew(self._server, self._mailbox, self._options.layers, self._folder.make_logs())
         self._start(self._crew.watch())
@@ -144,14 +150,17 @@ class Follower:
                 summary = f"rank 0 did not arrive within {self._options.join_timeout:g} s, as seen from {job.node}"
                 return Finding("rendezvous", "missing_ranks", summary, ranks=[0])
             return Finding("rendezvous", "peer_died", f"{job.node} lost the master, {job.endpoint.host}: {error}")
-        contact: Contact = "refused"
-        others: Contact | None = None
+        door: Contact = "refused"
+        isolated = None
         if error.silent:
-            witness = [knock(address, door, _KNOCK_SECONDS) for address, door in welcome["witnesses"]]
-            contact, *rest = await asyncio.gather(self._knock_on_lead(), *witness)
-            others = rest[0] if rest else None
-        lead = welcome["lead"]
-        return lost_lead(self.layer, job.node, welcome["ranks"], lead["node"], lead["ranks"], contact, others)
+            others = [knock(address, port, _KNOCK_SECONDS) for address, port in welcome["witnesses"]]
+            door, *witnesses = await asyncio.gather(self._knock_on_lead(), *others)
+            if is_unplugged(self._mailbox.store.address):
+                isolated = "its own interface is down"
+            elif "silent" in witnesses:
+                isolated = "it cannot reach a third node either"
+        lead = Party(welcome["lead"]["node"], welcome["lead"]["ranks"])
+        return lost_lead(self.layer, Party(job.node, welcome["ranks"]), lead, door, isolated)
 
     async def _stand_down(self) -> None:
         for task in self._tasks:

@@ -73,7 +73,8 @@ def serve(descriptor: int, supervisor: int, preload: list[str]) -> NoReturn:
         requests.sendall(json.dumps(describe(error)).encode() + b"\n")
         os._exit(1)
     requests.sendall(b"{}\n")
-    _set_parent_death_signal(0)  # from here on it sees the socket close, and has children to end first
+    # From here on it sees the socket close, and has children to end first. It must only be awake for that.
+    _set_parent_death_signal(signal.SIGCONT)
     _fork_on_request(requests)
 
 

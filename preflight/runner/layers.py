@@ -15,10 +15,7 @@ class Layer:
     alone: bool = False  # ranks do not wait for each other, so one's failure leaves the rest able to finish
     needs_group: bool = True
     imports: tuple[str, ...] = ()  # slow ones, made once before the workers are forked
-
-    @property
-    def built_in(self) -> bool:
-        return self.path.parent == PROBES
+    built_in: bool = True
 
     @property
     def needs_device(self) -> bool:

@@ -127,6 +127,7 @@ class Lead:
         report.nodes = [Node(node, [rank.number for rank in ranks]) for node, ranks in self.cluster.nodes.items()]
         self.timeout = self.options.timeout_for(report.backend, report.world_size)
         self._office.patience = max(self.timeout, _LEAST_PATIENCE)
+        self._office.open_inboxes(max((rank.number + 1 for rank in self.cluster.ranks), default=1))
         self._roll.welcome(self.cluster, report)
         say([text.header_line(report)])
 

@@ -14,14 +14,16 @@ from preflight.runner.store import Store
 
 Message = dict[str, Any]
 
-_SUPERVISORS_PER_INBOX = 128  # keeps an inbox far under the store's 8 MiB limit on a value
+_RANKS_PER_INBOX = 128  # keeps an inbox far under the store's limit of 8 MiB on a value sent to it
+_LARGEST_SWAP = 7 * 2**20
 _EMPTY = b"\n"
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _POLL_SECONDS = (0.002, 0.05)
 
 
-def inbox_count(supervisors: int) -> int:
-    return -(-supervisors // _SUPERVISORS_PER_INBOX)
+def inbox_of(rank: int) -> int:
+    """Until it has a rank, a supervisor goes by its index."""
+    return rank // _RANKS_PER_INBOX
 
 
 def _encode(message: Message) -> bytes:
@@ -29,15 +31,15 @@ def _encode(message: Message) -> bytes:
 
 
 class Mailbox:
-    """One supervisor's end. Its `name` is new in each run, so a store that torchrun reuses holds nothing for it."""
+    """One supervisor's end. Its `name` is new in each run, so a store that torchrun reuses holds no order for it."""
 
     def __init__(self, store: Store, name: str, inbox: int) -> None:
-        self.store, self._name, self._inbox = store, name, inbox
+        self.store, self._name, self.inbox = store, name, inbox
         self._received = 0
 
     def post(self, kind: str, **fields: Any) -> None:
         self.store.append(
-            f"preflight/inbox/{self._inbox}", _encode({"from": self._name, "kind": kind, **fields}) + b"\n"
+            f"preflight/inbox/{self.inbox}", _encode({"from": self._name, "kind": kind, **fields}) + b"\n"
         )
 
     async def next_order(self, seconds: float) -> Message:
@@ -55,10 +57,15 @@ class PostOffice:
         self.store, self.run_id = store, run_id
         self.patience = patience  # how long either end bears the other's silence
         self.handlers: dict[str, Callable[[Message], None]] = {}
-        self._read = {f"preflight/inbox/{number}": _EMPTY for number in range(inbox_count(supervisors))}
+        self._read: dict[str, bytes] = {}  # what each inbox held when it was last read
+        self.open_inboxes(supervisors)
         self._sent: Counter[str] = Counter()
         self._last_order: dict[str, float] = {}
         self._pause = _POLL_SECONDS[0]
+
+    def open_inboxes(self, ranks: int) -> None:
+        for number in range(inbox_of(ranks - 1) + 1):
+            self._read.setdefault(f"preflight/inbox/{number}", _EMPTY)
 
     def order(self, supervisors: Iterable[str], kind: str, **fields: Any) -> None:
         order, now = _encode({"kind": kind, "patience": self.patience, **fields}), time.monotonic()
@@ -73,7 +80,9 @@ class PostOffice:
         next_round = time.monotonic()
         while True:
             for message in await self._collect():
-                if handler := self.handlers.get(message["kind"]):
+                # A store that torchrun reuses still holds the last words of an earlier attempt's supervisors.
+                known = message["kind"] == "hello" or message["from"] in self._sent
+                if known and (handler := self.handlers.get(message["kind"])):
                     handler(message)
             if time.monotonic() >= next_round:
                 next_round = time.monotonic() + min(self.patience / 6, 1)
@@ -84,9 +93,11 @@ class PostOffice:
 
     async def _collect(self) -> list[Message]:
         """An inbox is emptied only if it still holds just what was read, so that no report is ever lost."""
-        contents = await self.store.swap([(key, read, _EMPTY) for key, read in self._read.items()], self.patience)
+        inboxes = list(self._read.items())
+        swaps = [(key, read if len(read) < _LARGEST_SWAP else _EMPTY, _EMPTY) for key, read in inboxes]
+        contents = await self.store.swap(swaps, self.patience)
         messages: list[Message] = []
-        for (key, read), content in zip(self._read.items(), contents, strict=True):
+        for (key, read), content in zip(inboxes, contents, strict=True):
             fresh = content.removeprefix(read) if content != _EMPTY else b""
             messages += json.loads(b"[%s]" % fresh.strip().replace(b"\n", b",")) if fresh else []
             self._read[key] = content

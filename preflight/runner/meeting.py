@@ -33,6 +33,7 @@ class Meeting:
     store: Store
     leads: bool
     host: Child | None  # the process that serves the store, if it is ours
+    refusal: NoMeeting | None  # why it is not ours, if it should have been
 
 
 async def would_host(job: Job) -> bool:
@@ -62,7 +63,7 @@ async def meet(job: Job, name: str, server: ForkServer, seconds: float, on_wait:
             found = await _try(address, port, endpoint, patience)
             if isinstance(found, tuple):
                 store, owner = found
-                return Meeting(store, job.index == 0 if endpoint.served else owner == name, host)
+                return Meeting(store, job.index == 0 if endpoint.served else owner == name, host, refusal)
             contacts.append(found)
         contact = _most_telling(contacts, chose_ports=len(ports) > 1)
         waited = time.monotonic() - started

@@ -93,9 +93,9 @@ async def _compare_nodes(lead: Lead) -> Judgement:
 
 
 def _could_not_measure(lead: Lead, group: Sequence[str], failure: Finding) -> Judgement:
-    """The job itself passed, so trouble in a pair only warns, unless it is sure to harm the job too."""
+    """The job itself passed, so a hang that points at nobody only warns. Any other fault would harm the job too."""
     seen = f"the whole job passed; this happened afterwards, while {name_nodes(group)} measured their bandwidth"
     finding = replace(failure, layer=_LAYER, evidence=[seen, *failure.evidence])
-    if lead.cluster.lost or lead.cluster.unkillable or failure.cause in ("wrong_result", "internal_error"):
+    if lead.cluster.lost or lead.cluster.unkillable or failure.cause not in ("collective_timeout", "unknown"):
         return Judgement(failures=[finding])
     return Judgement(warnings=[replace(finding, exclude=[])], notes=["The nodes' speeds were not compared."])

@@ -7,7 +7,7 @@ from preflight.diagnose import failures, postmortem, transports
 from preflight.diagnose.evidence import Judgement, LayerEvidence, RankEvidence
 from preflight.report.model import Finding, LayerResult
 from preflight.runner import experiments, layers, speed
-from preflight.runner.cluster import Cluster, LayerOutcome, Outcome, Trial
+from preflight.runner.cluster import Cluster, LayerOutcome, Trial
 from preflight.runner.lead import Lead
 from preflight.runner.output import mention
 
@@ -24,7 +24,7 @@ async def check(lead: Lead) -> None:
     joining = time.monotonic() - lead.began
     outcome = await lead.cluster.run(trial, lambda layer: _record(lead, layer, joining), mention)
     if outcome.failures:
-        await _look_closer(lead, outcome)
+        await _look_closer(lead)
         await experiments.investigate(lead, outcome)
     elif "all_reduce" not in lead.options.skipped:
         await speed.check(lead)
@@ -69,16 +69,28 @@ def _record(lead: Lead, layer: LayerOutcome, joining: float) -> None:
     # The comparison of the nodes' speeds comes next, and belongs in this layer's line.
     unfinished = result.name == "all_reduce" == lead.options.chosen_layers[-1].name and result.status != "fail"
     lead.finish_layer(result, print_now=not unfinished)
+    if failure := lead.report.failure:
+        if _is_collective(lead, result.name):
+            failure.evidence += (f"warned earlier: {warning.summary}" for warning in lead.report.warnings[:3])
+        if not _may_be_the_network(lead, failure):
+            lead.announce()  # before the workers are ended, which takes long if one is stuck in a driver
 
 
-async def _look_closer(lead: Lead, outcome: Outcome) -> None:
+def _is_collective(lead: Lead, layer: str) -> bool:
+    return layers.find(layer, lead.options.layers).needs_device
+
+
+def _may_be_the_network(lead: Lead, failure: Finding) -> bool:
+    can_try = len(lead.report.nodes) > 1 and "network" not in lead.options.skipped
+    return can_try and failure.cause in _NOT_EXPLAINED and _is_collective(lead, failure.layer or "")
+
+
+async def _look_closer(lead: Lead) -> None:
     """A collective that fails says little. The network and the GPUs, tried again on their own, may say more."""
     cluster, failure = lead.cluster, lead.report.findings[0]
-    failed = layers.find(outcome.layers[-1].result.name, lead.options.layers)
-    if not failed.needs_device or cluster.lost or cluster.unkillable or lead.stop.signal:
+    if not _is_collective(lead, failure.layer or "") or cluster.lost or cluster.unkillable or lead.stop.signal:
         return
-    failure.evidence += (f"warned earlier: {warning.summary}" for warning in lead.report.warnings[:3])
-    if failure.cause in _NOT_EXPLAINED and len(cluster.nodes) > 1 and "network" not in lead.options.skipped:
+    if _may_be_the_network(lead, failure):
         again = await cluster.run(
             Trial([layers.find("network")], cluster.ranks, lead.timeout, policy=lead.options.policy)
         )

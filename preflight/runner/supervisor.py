@@ -23,14 +23,16 @@ from preflight.runner.crew import tidy_stack
 from preflight.runner.doors import open_door
 from preflight.runner.follower import Follower, Verdict
 from preflight.runner.lead import Lead, Plan
-from preflight.runner.mail import Mailbox, inbox_count
+from preflight.runner.mail import Mailbox, inbox_of
 from preflight.runner.meeting import Meeting, NoMeeting, meet, would_host
 from preflight.runner.options import Options
 from preflight.runner.stop import SIGNALS, Interrupted, Stop
 from preflight.runner.store import Store, StoreLost
+from preflight.words import name_ranks
 
 _ERRAND_SECONDS = 120
 _SLOW_IMPORT = 20
+_BROKEN_JOIN_SECONDS = 30  # for a node that has nothing to say but that its torch does not import
 _CPU_RANKS = 2
 
 
@@ -70,6 +72,7 @@ class _Supervisor:
             for layer in options.layers
             for reason in [options.skipped.get(layer.name)]
         ]
+        self._report.notes += [*([] if self._torchrun else self._job.caveats), *commands.caveats(command)]
         self._follower: Follower | None = None
 
     async def run(self) -> Ending:
@@ -111,7 +114,13 @@ class _Supervisor:
         ranks = job.ranks or await self._choose_ranks(can_count=not failure)
         self._report.run.launcher, self._report.world_size = job.launcher, job.count * ranks
         on_wait = output.mention if jobs.is_first_on_node(os.environ) else lambda _: None
-        meeting = await meet(job, self._name, self._server, self._options.join_timeout, on_wait)
+        seconds = min(self._options.join_timeout, _BROKEN_JOIN_SECONDS) if failure else self._options.join_timeout
+        try:
+            meeting = await meet(job, self._name, self._server, seconds, on_wait)
+        except NoMeeting:
+            if failure:  # then the master's torch is probably as broken
+                raise NoMeeting(self._import_finding(failure)) from None
+            raise
         arrival = Arrival(self._name, job.node, job.index, job.count, ranks, job.local_rank, job.restart)
         arrival.address, arrival.expects_gpus = meeting.store.own_address, self._expects_gpus
         arrival.import_failure, arrival.c10d_address = failure, job.c10d.address if job.c10d else None
@@ -123,8 +132,10 @@ class _Supervisor:
             output.mention(f"waiting for `import torch` on {self._job.node}, {_SLOW_IMPORT} s so far")
 
     def _import_finding(self, failure: dict[str, Any]) -> Finding:
-        node, ranks = self._job.node, [] if self._torchrun else [0]
-        summary = f"{'rank 0 on ' * len(ranks)}{node} could not import torch: {failure['error'].splitlines()[0]}"
+        node, index = self._job.node, self._job.index
+        ranks = [] if self._torchrun or index is None or (index and self._job.ranks != 1) else [index]
+        who = f"{name_ranks(ranks)} on {node}" if ranks else node
+        summary = f"{who} could not import torch: {failure['error'].splitlines()[0]}"
         return Finding("environment", "import_failed", summary, ranks, [node], stack=failure["stack"])
 
     async def _read_torchrun(self, module: str, arguments: list[str]) -> None:
@@ -157,12 +168,12 @@ class _Supervisor:
         job, store = self._job, meeting.store
         door = await open_door(local_only=job.count == 1 and not job.c10d)
         arrival.door = door.sockets[0].getsockname()[1]
-        inbox = (int(self._name, 16) if job.index is None else job.index) % inbox_count(job.count)
+        inbox = inbox_of(int(self._name, 16) % job.count if job.index is None else job.index)
         self._follower = Follower(job, self._options, self._server, Mailbox(store, self._name, inbox), self._stop)
         try:
             if meeting.leads:
                 return await self._lead(self._follower, arrival, meeting)
-            return await self._follow(self._follower, arrival, store)
+            return await self._follow(self._follower, arrival, meeting)
         finally:
             door.close()
             store.close()
@@ -170,7 +181,7 @@ class _Supervisor:
     async def _lead(self, follower: Follower, arrival: Arrival, meeting: Meeting) -> int:
         self._set_aside_old_results(leads=True)
         store = await Store.connect(meeting.store.address, meeting.store.port, _ERRAND_SECONDS)
-        following = asyncio.ensure_future(follower.follow(arrival))
+        following = asyncio.ensure_future(follower.follow(arrival, None))
         await Lead(self._job, self._name, self._options, store, self._report, self._stop, self._gate).run(self._plan)
         with contextlib.suppress(NoMeeting, Interrupted, asyncio.TimeoutError):
             await asyncio.wait_for(following, 6)
@@ -181,15 +192,15 @@ class _Supervisor:
             await meeting.host.kill(5)
         return self._report.exit_code
 
-    async def _follow(self, follower: Follower, arrival: Arrival, store: Store) -> int:
-        verdict = await follower.follow(arrival)
+    async def _follow(self, follower: Follower, arrival: Arrival, meeting: Meeting) -> int:
+        verdict = await follower.follow(arrival, meeting.refusal)
         if self._gate and verdict.exit_code == 0 and not verdict.final:
             summary = f"{self._job.node} lost the lead before the word to start the job"
             raise NoMeeting(Finding(None, "peer_died", summary))
         self._pass_on(verdict, follower.welcome or {})
         if self._gate and verdict.exit_code == 0:
             with contextlib.suppress(StoreLost):  # the job must not meet our store, so wait for it to close
-                await store.wait_for("preflight/never", 30 + self._job.count / 1000)
+                await meeting.store.wait_for("preflight/never", 30 + self._job.count / 1000)
         return verdict.exit_code
 
     def _pass_on(self, verdict: Verdict, welcome: dict[str, Any]) -> None:

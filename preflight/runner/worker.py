@@ -14,18 +14,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from preflight.host import nccl_log, settings, software
+from preflight.host import nccl_log, settings
 from preflight.runner import collectives
 from preflight.runner.context import Context, Fault, Skip
 from preflight.runner.forkserver import Channel, describe
 from preflight.runner.seats import Seat
 
-_OLDEST_TORCH = (2, 4)
-
 
 def require_torch() -> None:
-    if software.torch_release() < _OLDEST_TORCH:
-        raise ImportError(f"preflight needs torch 2.4 or later, and this is {software.versions()['torch']}")
     if not dist.is_available():
         raise ImportError("this torch was built without torch.distributed")
 

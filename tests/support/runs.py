@@ -34,7 +34,7 @@ def plant(folder, *faults):
     at:   import, init_process_group, ddp, fully_shard, or any function of torch.distributed
     do:   segfault, SIGKILL, SIGSTOP, stall, raise, exit; in a collective also skip, wrong_input, wrong_element, nan;
           in ddp also extra_parameter, other_shape, nan; at import also other_version
-    when: an expression in rank, local_rank, world_size, node and env
+    when: an expression in rank, local_rank, world_size, node, env and callers (the stack, as text)
     once: true for a fault that strikes only once
     """
     filled = [{"when": "True", "once": False, "marker": str(folder / "fired"), **fault} for fault in faults]

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.support.runs import PREFLIGHT, fired_at, plant, read_report, run, statuses
+from tests.support.runs import PREFLIGHT, ROOT, fired_at, plant, read_report, run, statuses
 
 TIMEOUT = 6
 LAYER_OF = {"init_process_group": "process_group", "fully_shard": "fsdp2"}
@@ -55,6 +55,7 @@ def test_fault_is_named(tmp_path, out, at, do, cause, told, culprit):
         ("ddp", "extra_parameter", "rank == 0", "model_mismatch", [0]),
         ("broadcast", "segfault", "rank != 1", "native_crash", [0, 2]),
         ("broadcast", "exit", "rank == 1", "peer_died", [1]),
+        ("broadcast", "wrong_input", "rank == 0", "wrong_result", [0]),  # the source spoils its own buffer
         ("all_reduce", "wrong_input", "rank == 1", "wrong_result", []),  # every rank holds the same wrong sum
     ],
 )
@@ -90,12 +91,17 @@ PROBES = {
         ("collective_mismatch", [2]),
     ),
     "leaves_out_a_collective": ("if ctx.rank: dist.all_reduce(torch.ones(1))", ("collective_mismatch", [0])),
+    "keeps_a_receiver_waiting": (
+        "if ctx.rank == 1: time.sleep(600)\n    if ctx.rank == 0: dist.irecv(torch.ones(1), 1).wait()",
+        ("rank_stuck", [1]),
+    ),
+    "fails_on_two_ranks_in_turn": ("time.sleep(0.6 * ctx.rank); assert ctx.rank == 1", ("user_exception", [0, 2])),
     "deadlocks": ("dist.recv(torch.ones(1), (ctx.rank + 1) % 3)", ("collective_timeout", [])),
 }
 
 
 @pytest.mark.parametrize("name", PROBES)
-def test_a_hang_in_a_users_probe_is_explained(tmp_path, out, name):
+def test_a_fault_in_a_users_probe_is_explained(tmp_path, out, name):
     body, expected = PROBES[name]
     probe = tmp_path / f"{name}.py"
     probe.write_text(f"import ctypes, time, torch, torch.distributed as dist\ndef probe(ctx):\n    {body}\n")
@@ -138,3 +144,23 @@ def test_a_job_that_expects_gpus_never_passes_on_cpus(out):
     report = read_report(out)
     assert (result.code, report["backend"]) == (1, "nccl")
     assert (report["failure"]["layer"], report["failure"]["cause"]) == ("device", "no_gpu")
+
+
+def test_the_owner_of_a_shard_is_not_blamed_for_what_another_rank_sent(tmp_path, out):
+    probe = tmp_path / "spoiled.py"
+    probe.write_text(
+        "import runpy, torch.distributed as dist\n"
+        "def probe(ctx):\n"
+        "    real = dist.reduce_scatter_single\n"
+        "    def spoil(output, input, *rest, **more):\n"
+        "        input[0] += ctx.rank == 2\n"
+        "        return real(output, input, *rest, **more)\n"
+        "    dist.reduce_scatter_single = spoil\n"
+        f"    runpy.run_path({str(ROOT / 'probes/08_fsdp2.py')!r})['probe'](ctx)\n"
+    )
+
+    run([*PREFLIGHT, "--ranks", 3, "--probe", probe, "--only", "spoiled", "--diagnose", 0, "--out", out])
+
+    failure = read_report(out)["failure"]
+    assert (failure["cause"], failure["ranks"]) == ("wrong_result", [])
+    assert failure["summary"].startswith("rank 0 ")

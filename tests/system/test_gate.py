@@ -238,3 +238,11 @@ def test_any_other_command_is_checked_in_the_launchers_shape(make_lab, out):
     assert read_report(out)["world_size"] == 3
     started = sorted(line for line in result.stdout.splitlines() if line.startswith("started"))
     assert started == [f"started {rank} unset" for rank in range(3)]
+
+
+def test_a_secret_that_happens_to_be_a_host_name_breaks_nothing(out):
+    command = [*TORCHRUN, "--master-addr", "localhost", "--master-port", free_port()]
+
+    result = run(gate(out, command, only="network"), {"AUTH_HOST": "localhost", "KEY_ADDRESS": "127.0.0.1"})
+
+    assert result.code == 0, result.output

@@ -108,7 +108,7 @@ def test_another_torch_on_one_node_is_named_and_all_exit_alike(make_lab, tmp_pat
     assert all("[version_mismatch]" in result.stdout for result in results.values())
 
 
-def start_and_pause(make_lab, start, tmp_path, out, hosts):
+def start_and_pause(make_lab, start, tmp_path, out, hosts, timeout=6):
     """A job that waits in a probe until the test has done its damage, and then all-reduces."""
     lab = make_lab(hosts)
     probe = tmp_path / "midway.py"
@@ -120,7 +120,7 @@ def start_and_pause(make_lab, start, tmp_path, out, hosts):
         "        with ctx.step('wait'): time.sleep(0.05)\n"
         "    with ctx.step('reduce'): dist.all_reduce(torch.ones(2**18))\n"
     )
-    options = ["--probe", probe, "--only", "network,midway", "--timeout", 6]
+    options = ["--probe", probe, "--only", "network,midway", "--timeout", timeout]
     processes = {
         node: start(lab.command(node, list(map(str, by_hand(lab, out, node, *options))))) for node in lab.nodes
     }
@@ -128,11 +128,10 @@ def start_and_pause(make_lab, start, tmp_path, out, hosts):
     return lab, processes, (tmp_path / "go").touch
 
 
-def test_a_node_lost_mid_run_is_named(make_lab, start, tmp_path, out):
-    lab, processes, go = start_and_pause(make_lab, start, tmp_path, out, 3)
+def test_a_node_lost_mid_run_is_named_though_no_connection_breaks(make_lab, start, tmp_path, out):
+    lab, processes, _ = start_and_pause(make_lab, start, tmp_path, out, 3, timeout=3600)
 
     lab.kill("node2")
-    go()
 
     assert [processes[node].wait().code for node in ("node1", "node3")] == [3, 3]
     assert verdict(read_report(out)) == ("midway", "peer_died", [1], ["node2"], 3)
@@ -165,19 +164,19 @@ def test_a_frozen_node_is_named(make_lab, start, tmp_path, out, frozen, witness,
     assert verdict(read_report(out, saved_by)) == ("midway", "rank_stuck", [lab.nodes.index(frozen)], [], 1)
 
 
-@pytest.mark.parametrize("cut_off", ["node1", "node3"])
-def test_a_link_lost_mid_run_is_named_on_both_sides(make_lab, start, tmp_path, out, cut_off):
-    lab, processes, go = start_and_pause(make_lab, start, tmp_path, out, 3)
+@pytest.mark.parametrize(("hosts", "cut_off"), [(2, "node1"), (2, "node2"), (3, "node1")])
+def test_a_link_lost_mid_run_is_named_on_both_sides(make_lab, start, tmp_path, out, hosts, cut_off):
+    lab, processes, go = start_and_pause(make_lab, start, tmp_path, out, hosts)
 
     lab.unplug(cut_off)
     go()
 
     results = {node: process.wait() for node, process in processes.items()}
-    for report in (read_report(out), read_report(out, "node3")):
+    for report in (read_report(out), read_report(out, "node2")):
         assert verdict(report) == ("midway", "link_down", [lab.nodes.index(cut_off)], [cut_off], 3)
-        assert ["node1", "node3"] in report["failure"]["links"]
-    assert [result.code for result in results.values()] == [3, 3, 3]
-    assert "[link_down]" in results["node3"].stdout
+        assert ["node1", "node2"] in report["failure"]["links"]
+    assert [result.code for result in results.values()] == [3] * hosts
+    assert "[link_down]" in results["node2"].stdout
 
 
 def test_a_pair_cut_off_mid_run_is_named(make_lab, start, tmp_path, out):

@@ -291,3 +291,32 @@ def test_under_torchrun_a_killed_rank_is_no_interruption(start, tmp_path, out, v
     (failure,) = [found for path in out.glob("report*.json") if (found := json.loads(path.read_text())["failure"])]
     assert (failure["layer"], failure["cause"], failure["ranks"]) == ("long", "peer_died", [victim])
     wait_for(lambda: not process.survivors(), 10)
+
+
+def test_a_usage_error_leaves_no_old_pass(out):
+    out.mkdir()
+    (out / "report.json").write_text('{"status": "pass"}')
+
+    assert run([*PREFLIGHT, "--out", out, "--probe", "absent.py"]).code == 2
+    assert [path.name for path in out.iterdir()] == ["previous"]
+
+
+def test_stopped_processes_end_with_their_supervisor(start, tmp_path, out):
+    process = start_a_long_probe(start, tmp_path, out)
+
+    for each in process.survivors():
+        each.suspend()
+    process.popen.kill()
+
+    wait_for(lambda: not process.survivors(), 10)
+
+
+def test_a_rank_whose_torch_is_broken_says_so_when_no_master_comes(tmp_path, out):
+    place = {"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+
+    result = run(
+        [*PREFLIGHT, "--join-timeout", 1, "--out", out], place | plant(tmp_path, {"at": "import", "do": "raise"})
+    )
+
+    assert result.code == 1
+    assert "FAIL environment [import_failed] rank 1 on" in result.stdout

@@ -109,6 +109,8 @@ def test_no_report_is_lost_or_doubled_while_the_inbox_is_being_emptied(server):
         stores = [await Store.connect("127.0.0.1", server.port, 20) for _ in range(5)]
         office, heard = PostOffice(stores[0], 4, 20, "run"), []
         office.handlers["note"] = lambda message: heard.append((message["from"], message["number"]))
+        office.order("0123", "tick")
+        Mailbox(stores[1], "of an earlier run", 0).post("note", number=0)
         serving = asyncio.ensure_future(office.serve())
         for number in range(300):
             for name, store in enumerate(stores[1:]):

@@ -1,5 +1,7 @@
 """The variables of real launch lines, each with its trap."""
 
+import sys
+
 import pytest
 
 from preflight.errors import UsageError
@@ -157,3 +159,16 @@ def test_torchrun_is_known_by_all_its_names(line, expected):
 def test_a_command_that_cannot_be_run_is_refused_first(words, environ, told):
     with pytest.raises(UsageError, match=told):
         command.check_runnable(words, environ)
+
+
+def test_a_run_on_one_node_of_a_larger_job_says_so():
+    assert "Only this node" in job.from_environ({"WORLD_SIZE": "16"}).caveats[0]
+    assert job.from_environ({"SLURM_JOB_NUM_NODES": "1"}).caveats == ()
+
+
+def test_a_command_of_another_python_environment_is_noted(tmp_path):
+    script = tmp_path / "torchrun"
+    script.touch(0o755)
+    for python, notes in [(tmp_path / "python3", 1), (sys.executable, 0), ("/bin/sh", 0)]:
+        script.write_text(f"#!{python}\n")
+        assert len(command.caveats([str(script)])) == notes

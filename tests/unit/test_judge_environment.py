@@ -62,3 +62,10 @@ def test_a_doubt_is_only_a_warning(odd, cause):
 def test_a_small_shm_matters_only_to_nccl_ranks_that_share_a_node():
     small = {"shm_bytes": 64 * 2**20}
     assert judge(small, small, per_node=1).warnings == judge(small, backend="gloo").warnings == []
+
+
+def test_a_torch_that_is_too_old_fails_as_the_odd_one_or_for_all():
+    old = {"torch": "2.3.1"}
+    assert [each.nodes for each in judge(old, {}, {}).failures] == [["node1"]]
+    assert "needs torch 2.4" in judge(old, old).failures[0].summary
+    assert judge({"torch": "2.4.0a0+f70bd71"}).failures == []

@@ -86,3 +86,9 @@ def test_a_slow_connection_to_the_store_is_noted():
     quick, slow = ({"records": {"connect_seconds": seconds}} for seconds in (0.01, 5.1))
     assert rendezvous.judge(layer(quick, quick)).notes == []
     assert "from node2" in rendezvous.judge(layer(quick, quick, slow)).notes[0]
+
+
+def test_a_node_is_not_excluded_for_missing_a_master_on_loopback():
+    two = {"node1": 1, "node2": 1}
+    assert rendezvous.judge_roll(came(0, count=2), 2, two, "127.0.0.1:29500", 120)[0].exclude == []
+    assert rendezvous.judge_roll(came(0, count=2), 2, two, "node1:29500", 120)[0].exclude == ["node2"]

@@ -90,6 +90,7 @@ def test_a_bad_variable_is_named():
         ("mine", b"async def probe(ctx): pass", "not an async one"),
         ("mine", b"def probe(ctx): yield", "never run"),
         ("mine", b"def probe(): pass", "must take one argument"),
+        ("speed", b"def probe(ctx): pass", "a layer 'speed' already"),
         ("ddp", b"def probe(ctx): pass", "a layer 'ddp' already"),
     ],
 )

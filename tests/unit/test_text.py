@@ -32,7 +32,7 @@ def test_a_failure_in_full():
         "  step:     training step 1",
         "  stack:    a.py:1 in f",
         "            b.py:2 in g",
-        "  affected: ranks 0-8,10-15, not at fault",
+        "  affected: ranks 0-8,10-15, not blamed",
         "  next:     Leave it out.",
         "  runs:     gpu002: torch 2.13.0, nccl 2.28.9",
         "  settings: NCCL_ALGO=Ring",

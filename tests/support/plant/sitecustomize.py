@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import time
+import traceback
 from pathlib import Path
 
 FAULTS = json.loads(os.environ.get("PLANTED_FAULTS", "[]"))
@@ -20,7 +21,9 @@ def fires(fault):
     node = env.get("SLURMD_NODENAME") or socket.gethostname()
     names = {"rank": rank, "world_size": world_size, "local_rank": int(env.get("LOCAL_RANK", -1)), "node": node}
     marker = Path(fault["marker"])
-    if not eval(fault["when"], {"env": env, **names}) or (fault["once"] and marker.exists()):
+    if not eval(fault["when"], {"env": env, "callers": "".join(traceback.format_stack()), **names}) or (
+        fault["once"] and marker.exists()
+    ):
         return False
     with marker.open("a") as file:
         file.write(f"{time.time()}\n")
