@@ -38,17 +38,18 @@ DEADLINE = 30  # for the hang, and for the nodes that never come
 
 def counted(run):
     """Runs a coroutine, counting this process's requests to the store and the largest value that it reads."""
-    seen, send, read = Counter(), Store._send, Store._read
+    seen, send, read = Counter(), Store._send, Store._read_value
 
     def counting_send(self, request):
         seen["operations"] += 1
         send(self, request)
 
-    def measuring_read(self, length, seconds):
-        seen["largest"] = max(seen["largest"], length)
-        return read(self, length, seconds)
+    async def measuring_read(self):
+        value = await read(self)
+        seen["largest"] = max(seen["largest"], len(value))
+        return value
 
-    Store._send, Store._read = counting_send, measuring_read
+    Store._send, Store._read_value = counting_send, measuring_read
     return asyncio.run(run), seen
 
 
@@ -133,4 +134,4 @@ async def main(sizes):
 
 
 if __name__ == "__main__":
-    sys.exit(asyncio.run(main([int(size) for size in sys.argv[1:]] or [256, 1024, 4096, 16384])))
+    sys.exit(asyncio.run(main([int(size) for size in sys.argv[1:]] or [256, 2048, 16384])))

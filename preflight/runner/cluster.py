@@ -187,7 +187,7 @@ class _Group:
         prefix = f"preflight/{cluster.office.run_id}/{self._number}"
         sizes = Counter(rank.node for rank in trial.ranks)
         node_index = {node: index for index, node in enumerate(sizes)}
-        cluster.office.store.set(f"{prefix}/layout", pack_layout([node_index[rank.node] for rank in trial.ranks]))
+        cluster.office.store.set([f"{prefix}/layout"], pack_layout([node_index[rank.node] for rank in trial.ranks]))
         seats, seated = defaultdict(list), Counter[str]()
         for position, rank in enumerate(trial.ranks):
             seat = Seat(

@@ -57,7 +57,7 @@ class Lead:
 
     async def run(self, plan: Plan) -> None:
         """Leaves the verdict in `report`, printed and saved, whatever happens."""
-        gc.set_threshold(100_000)  # a large job's evidence is many small objects, and none of them garbage
+        gc.set_threshold(1_000_000)  # a large job's evidence is many small objects, and none of them garbage
         self.save()
         serving = asyncio.ensure_future(self._office.serve())
         working = asyncio.ensure_future(self._work(plan))

@@ -6,7 +6,6 @@ A report costs one store operation and an order three, whatever the size of the 
 import asyncio
 import json
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -19,6 +18,7 @@ _LARGEST_SWAP = 7 * 2**20
 _EMPTY = b"\n"
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _POLL_SECONDS = (0.002, 0.05)
+_SECONDS_PER_INBOX = 0.001  # so that polling takes the same share of the lead's time at any size
 
 
 def inbox_of(rank: int) -> int:
@@ -59,7 +59,7 @@ class PostOffice:
         self.handlers: dict[str, Callable[[Message], None]] = {}
         self._read: dict[str, bytes] = {}  # what each inbox held when it was last read
         self.open_inboxes(supervisors)
-        self._sent: Counter[str] = Counter()
+        self._sent: dict[str, int] = {}
         self._last_order: dict[str, float] = {}
         self._pause = _POLL_SECONDS[0]
 
@@ -68,11 +68,13 @@ class PostOffice:
             self._read.setdefault(f"preflight/inbox/{number}", _EMPTY)
 
     def order(self, supervisors: Iterable[str], kind: str, **fields: Any) -> None:
-        order, now = _encode({"kind": kind, "patience": self.patience, **fields}), time.monotonic()
+        keys, now = [], time.monotonic()
         for name in supervisors:
-            self.store.set(f"preflight/order/{name}/{self._sent[name]}", order)
-            self._sent[name] += 1
-            self._last_order[name] = now
+            number = self._sent.get(name, 0)
+            keys.append(f"preflight/order/{name}/{number}")
+            self._sent[name], self._last_order[name] = number + 1, now
+        if keys:
+            self.store.set(keys, _encode({"kind": kind, "patience": self.patience, **fields}))
             self._pause = _POLL_SECONDS[0]
 
     async def serve(self) -> NoReturn:
@@ -88,7 +90,7 @@ class PostOffice:
                 next_round = time.monotonic() + min(self.patience / 6, 1)
                 due = time.monotonic() - self.patience / 3
                 self.order([name for name, last in self._last_order.items() if last < due], "tick")
-            await asyncio.sleep(self._pause)
+            await asyncio.sleep(self._pause + len(self._read) * _SECONDS_PER_INBOX)
             self._pause = min(self._pause * 1.2, _POLL_SECONDS[1])
 
     async def _collect(self) -> list[Message]:

@@ -6,9 +6,12 @@ These five requests are the same on the wire in every torch that preflight suppo
 """
 
 import asyncio
+import contextlib
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+from preflight.runner.doors import is_own
 
 _VALIDATE, _SET, _COMPARE_SET, _GET, _WAIT, _APPEND = (bytes([code]) for code in (0, 1, 2, 3, 6, 9))
 _MAGIC = struct.pack("=I", 0x3C85F7CE)
@@ -42,7 +45,8 @@ class Store:
         connection = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
         try:
             connection.setblocking(False)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SMALL_SEGMENT)
+            if not is_own(address):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SMALL_SEGMENT)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await asyncio.wait_for(asyncio.get_running_loop().sock_connect(connection, (address, port)), seconds)
             if connection.getsockname() == connection.getpeername():  # TCP lets a socket dial itself
@@ -52,8 +56,10 @@ class Store:
             connection.close()
             raise
 
-    def set(self, key: str, value: bytes) -> None:
-        self._send(_SET + _key(key) + _sized(value))
+    def set(self, keys: Iterable[str], value: bytes) -> None:
+        sized = _sized(value)
+        for key in keys:
+            self._send(_SET + _key(key) + sized)
 
     def append(self, key: str, value: bytes) -> None:
         self._send(_APPEND + _key(key) + _sized(value))
@@ -62,7 +68,8 @@ class Store:
         """Sets each key to `new` if it holds `old`, and returns what each holds then. A missing key holds `old`."""
         for key, old, new in swaps:
             self._send(_COMPARE_SET + _key(key) + _sized(old) + _sized(new))
-        return [await self._read_value(seconds) for _ in swaps]
+        with self._deadline(seconds):
+            return [await self._read_value() for _ in swaps]
 
     async def peek(self, key: str, seconds: float) -> bytes | None:
         absent = b"\0"
@@ -71,9 +78,10 @@ class Store:
 
     async def wait_for(self, key: str, seconds: float) -> bytes:
         self._send(_WAIT + _LENGTH.pack(1) + _key(key))
-        await self._read(1, seconds)
-        self._send(_GET + _key(key))
-        return await self._read_value(seconds)
+        with self._deadline(seconds):
+            await self._reader.readexactly(1)
+            self._send(_GET + _key(key))
+            return await self._read_value()
 
     def close(self) -> None:
         self._flush()
@@ -90,17 +98,18 @@ class Store:
             self._writer.write(b"".join(self._unsent))
         self._unsent.clear()
 
-    async def _read_value(self, seconds: float) -> bytes:
-        (length,) = _LENGTH.unpack(await self._read(_LENGTH.size, seconds))
+    async def _read_value(self) -> bytes:
+        (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
         if length > _LONGEST_REPLY:  # some other server has the port
             raise StoreLost(silent=False)
-        return await self._read(length, seconds)
+        return await self._reader.readexactly(length)
 
-    async def _read(self, length: int, seconds: float) -> bytes:
+    @contextlib.contextmanager
+    def _deadline(self, seconds: float) -> Iterator[None]:
         # A timer is far cheaper than asyncio.wait_for, and a store that missed a deadline is given up anyway.
         timer = asyncio.get_running_loop().call_later(seconds, self._reader.set_exception, StoreLost(silent=True))
         try:
-            return await self._reader.readexactly(length)
+            yield
         except (OSError, asyncio.IncompleteReadError):
             raise StoreLost(silent=False) from None
         finally:
@@ -112,4 +121,5 @@ def _sized(value: bytes) -> bytes:
 
 
 def _key(key: str) -> bytes:
-    return _sized(b"/" + key.encode())  # torch's client puts the same slash in front
+    path = f"/{key}".encode()  # torch's client puts the same slash in front
+    return _LENGTH.pack(len(path)) + path

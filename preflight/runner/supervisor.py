@@ -72,7 +72,7 @@ class _Supervisor:
             for layer in options.layers
             for reason in [options.skipped.get(layer.name)]
         ]
-        self._report.notes += [*([] if self._torchrun else self._job.caveats), *commands.caveats(command)]
+        self._report.notes += [*self._job.caveats, *commands.caveats(command)]
         self._follower: Follower | None = None
 
     async def run(self) -> Ending:

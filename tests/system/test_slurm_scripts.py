@@ -74,8 +74,10 @@ def test_self_heal_requeues_only_on_preflights_own_verdict(make_lab, tmp_path, s
 
     stand_in("preflight", "echo PASS")
     stand_in("torchrun", BLAME_THE_LAST_NODE)
-    job = run_job(lab, tmp_path, "self-heal.sbatch", "train.py")
+    # On one node, since with two the step's status would be a race between exit 3 and --kill-on-bad-exit.
+    job = run_job(lab, tmp_path, "self-heal.sbatch", "train.py", sbatch=["--nodes=1"])
     assert (job.exit_code, job.restarts, job.excluded) == (3, 0, "(null)"), job.output
+    assert "preflight: exclude=" in job.output
     assert "self-heal:" not in job.output
 
 
