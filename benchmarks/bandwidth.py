@@ -15,7 +15,7 @@ from tests.support.runs import PREFLIGHT, read_report, run_on_hosts
 
 MEGABITS = 400
 LOOP = """
-import time, torch, torch.distributed as dist
+import os, sys, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 data = torch.zeros(2**22)
 dist.all_reduce(data)
@@ -25,6 +25,9 @@ for _ in range(20):
     dist.all_reduce(data)
 print(2**24 * 20 / (time.perf_counter() - started) / 1e9)  # with two ranks, bus and algorithm bandwidth are equal
 dist.barrier()
+sys.stdout.flush()
+dist.destroy_process_group()
+os._exit(0)  # gloo can abort while Python shuts down
 """
 
 

@@ -14,10 +14,15 @@ from tests.support.lab import Lab
 from tests.support.runs import PREFLIGHT, c10d_torchrun, read_report, run, run_on_hosts, static_torchrun
 
 # It needs torchrun's store, and fails if it finds ours.
-JOB = (
-    "import os, torch.distributed as dist; dist.init_process_group('gloo'); dist.barrier();"
-    "assert not dist.TCPStore('node1', 29500).check(['preflight/inbox/0']); dist.barrier(); print('trained')"
-)
+JOB = """
+import os, torch.distributed as dist
+dist.init_process_group("gloo")
+assert not dist.TCPStore("node1", 29500).check(["preflight/inbox/0"])
+dist.barrier()
+print("trained", flush=True)
+dist.destroy_process_group()
+os._exit(0)  # gloo can abort while Python shuts down
+"""
 
 
 def large_job(table, hosts, ranks, out):

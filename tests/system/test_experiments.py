@@ -8,11 +8,13 @@ GLOO = "GLOO_SOCKET_IFNAME"
 SHORT = ("--only", "broadcast")  # spares the imports of DDP and FSDP2
 
 JOB = """\
-import torch, torch.distributed as dist
+import os, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 total = torch.ones(1)
 dist.all_reduce(total)
-print("the job summed", int(total))
+print("the job summed", int(total), flush=True)
+dist.destroy_process_group()
+os._exit(0)  # gloo can abort while Python shuts down
 """
 
 

@@ -9,7 +9,7 @@ from tests.support.logs import explain
 from tests.support.runs import TORCHRUN, environment, free_port
 
 JOB = """
-import ctypes, sys
+import ctypes, os, sys
 import torch, torch.distributed as dist
 
 dist.init_process_group("gloo")
@@ -18,6 +18,7 @@ if dist.get_rank() == 1:
     exec(sys.argv[1])
 dist.all_reduce(torch.ones(4))
 dist.destroy_process_group()
+os._exit(0)  # gloo can abort while Python shuts down
 """
 
 

@@ -27,6 +27,7 @@ dist.all_reduce(total)
 print(f"trained on {int(total)} ranks with {sys.argv[1:]}", flush=True)
 dist.barrier()
 dist.destroy_process_group()
+os._exit(0)  # gloo can abort while Python shuts down
 """
 
 

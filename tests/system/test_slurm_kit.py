@@ -18,6 +18,7 @@ dist.init_process_group("gloo")
 dist.all_reduce(total := torch.ones(1))
 os.write(1, f"trained {sys.argv[1:]} on {socket.gethostname()} with {int(total)} ranks\\n".encode())
 dist.destroy_process_group()
+os._exit(0)  # gloo can abort while Python shuts down
 """
 
 
