@@ -10,7 +10,7 @@ from preflight.diagnose import rendezvous
 from preflight.diagnose.orphan import Party, lost_lead
 from preflight.diagnose.rendezvous import Arrival, Contact
 from preflight.launch.job import Job
-from preflight.report.model import Finding
+from preflight.report.model import Finding, Report
 from preflight.runner.children import ForkServer
 from preflight.runner.crew import Crew
 from preflight.runner.doors import is_unplugged, knock, resolve
@@ -37,7 +37,7 @@ class Verdict:
 class Follower:
     def __init__(self, job: Job, options: Options, server: ForkServer, mailbox: Mailbox, stop: Stop) -> None:
         self.welcome: Message | None = None
-        self.layer = "rendezvous"  # of the first trial
+        self._layer = "rendezvous"  # of the first trial
         self.verdict: Verdict | None = None
         self._job, self._options, self._server, self._mailbox, self._stop = job, options, server, mailbox, stop
         self._crew: Crew | None = None
@@ -69,6 +69,15 @@ class Follower:
         assert self.verdict
         return self.verdict
 
+    def fill_in(self, report: Report) -> None:
+        """Enters what the lead had told of the run before it was lost."""
+        if welcome := self.welcome:
+            report.run.id, report.backend = welcome["run_id"], welcome["backend"]
+            report.world_size, report.nodes[0].ranks = welcome["world_size"], welcome["ranks"]
+        names = [layer.name for layer in report.layers]
+        for layer in report.layers[: names.index(self._layer) if self._layer in names else 0]:
+            layer.status = "pass" if layer.status == "not_run" else layer.status
+
     async def _obey(self) -> None:
         patience = self._options.join_timeout
         while not (self.verdict and self.verdict.final):
@@ -91,7 +100,7 @@ class Follower:
                     self._mailbox.post("answer", to=kind)
                 case "start" | "run" | "halt" | "end" if self._crew:
                     if kind == "run" and order["group"] == 0:
-                        self.layer = order["layer"]
+                        self._layer = order["layer"]
                     self._start(self._crew.obey(order))
 
     def _take_seat(self, welcome: Message) -> None:
@@ -160,7 +169,7 @@ class Follower:
             elif "silent" in witnesses:
                 isolated = "it cannot reach a third node either"
         lead = Party(welcome["lead"]["node"], welcome["lead"]["ranks"])
-        return lost_lead(self.layer, Party(job.node, welcome["ranks"]), lead, door, isolated)
+        return lost_lead(self._layer, Party(job.node, welcome["ranks"]), lead, door, isolated)
 
     async def _stand_down(self) -> None:
         for task in self._tasks:

@@ -214,17 +214,9 @@ class _Supervisor:
         """The verdict of a supervisor that has no lead to give one."""
         job, report = self._job, self._report
         welcome = self._follower.welcome if self._follower else None
-        report.nodes = [Node(job.node, welcome["ranks"] if welcome else [])]
-        report.run.seconds = output.seconds_since(report.run)
-        if welcome and self._follower:
-            report.run.id, report.backend, report.world_size = (
-                welcome["run_id"],
-                welcome["backend"],
-                welcome["world_size"],
-            )
-            names = [layer.name for layer in report.layers]
-            for layer in report.layers[: names.index(self._follower.layer) if self._follower.layer in names else 0]:
-                layer.status = "pass" if layer.status == "not_run" else layer.status
+        report.nodes, report.run.seconds = [Node(job.node)], output.seconds_since(report.run)
+        if self._follower:
+            self._follower.fill_in(report)
         if finding:
             report.findings = [finding]
             for layer in report.layers:
