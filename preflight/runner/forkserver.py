@@ -79,7 +79,7 @@ def serve(descriptor: int, supervisor: int, preload: list[str]) -> NoReturn:
 
 
 def _import(preload: list[str]) -> None:
-    gc.disable()  # collecting during the import frees nothing and takes a fifth of its time
+    gc.disable()  # collecting during the import takes time, and frees next to nothing
     importlib.import_module("preflight.runner.worker").require_torch()
     for name in preload:
         with contextlib.suppress(Exception):  # the layer that needs it imports it again, and is charged
