@@ -16,7 +16,7 @@ from preflight.host.settings import Scrubber
 from preflight.hostlist import fold, fold_numbers
 from preflight.report import trials
 from preflight.report.describe import name_settings, name_shape
-from preflight.report.model import Finding, Gpu, Shape, TrialRecord
+from preflight.report.model import Finding, Shape, TrialRecord
 from preflight.runner.cluster import Outcome, Trial
 from preflight.runner.lead import Lead
 from preflight.runner.output import mention
@@ -57,7 +57,7 @@ async def investigate(lead: Lead, first: Outcome) -> None:
     job = workarounds.Circumstances(findings[0], cluster.backend, ranks_by_node, cluster.environments, used, tries)
     candidates = workarounds.users_own(tries) if settled else workarounds.candidates(job)
     quick = sum(layer.result.seconds for layer in first.layers) < _QUICK_SECONDS
-    inquiry = Inquiry(findings, ranks_by_node, candidates, _gpus(first), confirmations=4 if quick else 2)
+    inquiry = Inquiry(findings, ranks_by_node, candidates, cluster.gpus, confirmations=4 if quick else 2)
     mention(f"experiments, for up to {seconds:g} s (--diagnose)")
     try:
         await asyncio.wait_for(_Bench(lead, first, findings).work(inquiry.run(only_workarounds=settled)), seconds)
@@ -94,13 +94,6 @@ def _without_secrets(lead: Lead) -> list[tuple[str, str]]:
         else:
             lead.report.notes.append(f"--try {name} was left out, as it may be a secret. Export it, and run again.")
     return kept
-
-
-def _gpus(first: Outcome) -> dict[int, Gpu]:
-    recorded = (
-        each for layer in first.layers if layer.result.name == "device" for each in layer.evidence.recorded("gpu")
-    )
-    return {rank.rank: Gpu(rank.node, *map(gpu.get, ("uuid", "pci", "serial", "model"))) for rank, gpu in recorded}
 
 
 class _Bench:
