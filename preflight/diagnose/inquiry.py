@@ -164,7 +164,8 @@ class Inquiry:
         one_node = len(self._ranks_by_node) == 1
         suspects = list(group) if one_node else [node for node in group if node in self._say.bad_nodes]
         rails = list(zip(*group.values(), strict=False))
-        if len(suspects) != 1 or len(rails) < 2 or self._finding.layer == "network" or self._finding.gpus:
+        proven = self._finding.layer == "device" and self._finding.gpus  # in a collective, a rank may be a victim
+        if len(suspects) != 1 or len(rails) < 2 or self._finding.layer == "network" or proven:
             return
         own = group[suspects[0]]
 
