@@ -23,13 +23,13 @@ from benchmarks import simulated
 from benchmarks.table import Table
 from preflight.launch.job import Endpoint, Job
 from preflight.report.model import LayerResult, Report
-from preflight.runner import suite
 from preflight.runner.children import ForkServer
 from preflight.runner.lead import Lead
 from preflight.runner.options import Options
 from preflight.runner.output import new_run
 from preflight.runner.stop import Stop
 from preflight.runner.store import Store
+from preflight.suite import plan
 
 SCENARIOS = ("healthy", "crash", "hang", "missing")
 STORE_LIMIT = 8 * 2**20
@@ -67,7 +67,7 @@ def lead(port, size, folder):
             "interrupted", 1, "gloo", size, [LayerResult(each.name) for each in options.layers], run=new_run()
         )
         store = await Store.connect("127.0.0.1", port, 60)
-        await Lead(job, f"{0:016x}", options, store, report, Stop(), gate=False).run(suite.check)
+        await Lead(job, f"{0:016x}", options, store, report, Stop(), gate=False).run(plan.check)
         return report
 
     with open(folder / "output", "w") as output:

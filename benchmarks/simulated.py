@@ -7,7 +7,7 @@ what a real rank recorded in a small run.
 import asyncio
 from dataclasses import asdict
 
-from preflight.diagnose.network_facts import Address, Choice, Survey
+from preflight.diagnose.network.facts import Address, Choice, Survey
 from preflight.diagnose.rendezvous import Arrival
 from preflight.runner.mail import Mailbox, inbox_of
 from preflight.runner.mesh import peers_of

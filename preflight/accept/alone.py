@@ -9,9 +9,10 @@ from preflight.diagnose import pairing
 from preflight.diagnose.evidence import Judgement, LayerEvidence
 from preflight.diagnose.verdict import judge_layer
 from preflight.report.model import Finding, LayerResult
-from preflight.runner import layers, suite
+from preflight.runner import layers
 from preflight.runner.cluster import LayerOutcome, Outcome, Trial
-from preflight.runner.meter import message_bytes, run_all
+from preflight.suite.meter import message_bytes, run_all
+from preflight.suite.plan import import_failures
 from preflight.words import count, name_nodes
 
 _COMPARED = ("environment", "device")  # their judges look for the odd one out
@@ -28,7 +29,7 @@ def call_roll(ledger: Ledger) -> bool:
             ledger.reject(finding, finding.nodes)
         else:
             ledger.fail(finding, set_aside=finding.nodes)
-    for finding in suite.import_failures(cluster):
+    for finding in import_failures(cluster):
         _reject_unless_everywhere(ledger, finding)
     return True
 

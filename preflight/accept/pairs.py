@@ -5,16 +5,16 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from preflight.accept.broken_pairs import BrokenPairs
 from preflight.accept.ledger import Ledger
+from preflight.accept.requirements import Profile
 from preflight.diagnose import pairing, slow
-from preflight.diagnose.broken_pairs import BrokenPairs
 from preflight.diagnose.evidence import Judgement
 from preflight.diagnose.pairing import Round
-from preflight.diagnose.requirements import Profile
 from preflight.report.model import Finding
 from preflight.runner import layers
 from preflight.runner.layers import Layer
-from preflight.runner.meter import SPEED, Meter, Scope
+from preflight.suite.meter import SPEED, Meter, Scope
 from preflight.words import count, duration
 
 _MOST_SECOND_LOOKS = 8 * slow.SECOND_LOOKS

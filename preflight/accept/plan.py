@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from preflight.accept import alone, pairs, together
+from preflight.accept import alone, pairs, requirements, together
 from preflight.accept.ledger import Ledger
-from preflight.diagnose import requirements
 from preflight.diagnose.evidence import Judgement
-from preflight.runner import suite
 from preflight.runner.lead import Lead
+from preflight.suite.plan import add_caveats
 
 _STAGES = ("within_node", "pairs", "rails", "together")
 OWN_LAYERS = (*_STAGES, "soak", "profile", "speed", "collectives")
@@ -26,7 +25,7 @@ class Order:
         ledger = Ledger(lead, [*_STAGES, *optional])
         if not alone.call_roll(ledger):
             return
-        suite.add_caveats(lead)
+        add_caveats(lead)
         await self._test(ledger)
         if self.profile:
             self._hold_to_profile(ledger)

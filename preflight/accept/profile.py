@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from preflight.diagnose import requirements
-from preflight.diagnose.requirements import Profile
+from preflight.accept import requirements
+from preflight.accept.requirements import Profile
 from preflight.errors import UsageError
 from preflight.report.model import Report
 from preflight.words import printable, shorten

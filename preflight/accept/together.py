@@ -4,16 +4,18 @@ import math
 import time
 from dataclasses import replace
 
+from preflight.accept import soak as soaking
 from preflight.accept.ledger import Ledger
-from preflight.diagnose import soak as soaking
-from preflight.diagnose import transports
+from preflight.accept.requirements import Profile
 from preflight.diagnose.evidence import Judgement
-from preflight.diagnose.requirements import Profile
+from preflight.diagnose.gpu import transports
+from preflight.experiments.bench import investigate
 from preflight.report.model import Finding
 from preflight.report.standing import culprits
-from preflight.runner import experiments, layers, speed
+from preflight.runner import layers
 from preflight.runner.cluster import LayerOutcome, Outcome, Trial
-from preflight.runner.meter import message_bytes, rows_of, run_all
+from preflight.suite import speed
+from preflight.suite.meter import message_bytes, rows_of, run_all
 from preflight.words import count, duration
 
 _SLICE_SECONDS = 30
@@ -116,7 +118,7 @@ async def _find_culprit(ledger: Ledger, outcome: Outcome) -> None:
     if len(ledger.report.findings) == 1 and finding.layer != ledger.stage:  # as in an ordinary run that failed
         ledger.finish("")
         ledger.close(accepted=())
-        await experiments.investigate(ledger.lead, outcome)
+        await investigate(ledger.lead, outcome)
         if finding.exclude:
             ledger.reject(finding, finding.exclude)
 

@@ -42,13 +42,13 @@ def main(arguments: list[str]) -> int:
         parsed = run_options.parse(parser, arguments[:split])
         # Imported late, so that --help is instant.
         from preflight.launch.command import check_runnable
-        from preflight.runner import suite
         from preflight.runner.supervisor import supervise
+        from preflight.suite import plan
 
         options = run_options.to_options(parsed)
         if "--" in arguments:
             check_runnable(command, os.environ)
-    return supervise(options, suite.check, command)
+    return supervise(options, plan.check, command)
 
 
 @contextlib.contextmanager

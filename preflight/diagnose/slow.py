@@ -12,8 +12,8 @@ from statistics import median_high, median_low
 from typing import Any
 
 from preflight.diagnose import pairing
+from preflight.diagnose.gpu.used import first_lines
 from preflight.diagnose.pairing import Group, Round
-from preflight.diagnose.used_gpus import first_lines
 from preflight.report.model import Finding
 from preflight.words import count, name_nodes
 

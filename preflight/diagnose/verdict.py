@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 
-from preflight.diagnose import all_reduce, device, environment, failures, network, rendezvous, transports
+from preflight.diagnose import all_reduce, environment, failures, rendezvous
 from preflight.diagnose.causes import CAUSES
 from preflight.diagnose.culprits import charge, who
 from preflight.diagnose.evidence import Judge, Judgement, LayerEvidence
+from preflight.diagnose.gpu import device, transports
+from preflight.diagnose.network import judge as network
 from preflight.diagnose.policy import Policy
 from preflight.report.model import EXIT_BAD_NODES, EXIT_FAILED, EXIT_OUR_FAULT, EXIT_PASSED, Finding, Report
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from preflight.diagnose.network_facts import SETTINGS, Address, Choice
+from preflight.diagnose.network.facts import SETTINGS, Address, Choice
 from preflight.host import nccl_oracle, rdma
 
 _NO_INTERFACE = re.compile(r"no socket interface found|No usable listening interface found|Invalid NCCL_COMM_ID.*")

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from preflight.diagnose.gpu_words import name_gpu
-from preflight.host import cuda_errors, gpus, nvml, pci, sysfs
+from preflight.diagnose.gpu import cuda_errors
+from preflight.diagnose.gpu.naming import name_gpu
+from preflight.host import gpus, nvml, pci, sysfs
 from preflight.runner.context import Fault
 from preflight.words import count
 

@@ -18,7 +18,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from preflight.diagnose.network_facts import Address, Dial, Outcome
+from preflight.diagnose.network.facts import Address, Dial, Outcome
 from preflight.host.addresses import spell
 
 T = TypeVar("T")

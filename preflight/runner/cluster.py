@@ -14,9 +14,9 @@ from typing import Any
 
 from preflight.diagnose.culprits import identify_gpu
 from preflight.diagnose.evidence import Judgement, LayerEvidence, RankEvidence
+from preflight.diagnose.gpu.used import inventories
 from preflight.diagnose.policy import Policy
 from preflight.diagnose.rendezvous import Arrival, number_ranks
-from preflight.diagnose.used_gpus import inventories
 from preflight.diagnose.verdict import judge_layer
 from preflight.report.model import Finding, Gpu, LayerResult, LayerStatus
 from preflight.runner.children import happens

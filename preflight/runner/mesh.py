@@ -10,7 +10,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from preflight.diagnose.network_facts import Address, Choice, Dial, Survey
+from preflight.diagnose.network.facts import Address, Choice, Dial, Survey
 from preflight.host import addresses, sysfs
 from preflight.host.reachability import BULK, LADDER, Listener, dial, knock, side_by_side
 from preflight.runner.seats import Seat

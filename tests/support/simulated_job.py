@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from preflight.diagnose.inquiry import Inquiry
-from preflight.diagnose.notebook import Ask, Result, waves
+from preflight.experiments.inquiry import Inquiry
+from preflight.experiments.notebook import Ask, Result, waves
 from preflight.report.model import Finding
 
 

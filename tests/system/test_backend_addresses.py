@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from preflight.diagnose.network import judge
+from preflight.diagnose.network.judge import judge
 from tests.support.network_node import survey
 
 ROOT = Path(__file__).parents[2]

@@ -11,8 +11,8 @@ import pynvml
 import pytest
 import torch
 
-from preflight.diagnose import device, postmortem
 from preflight.diagnose.evidence import LayerEvidence, RankEvidence
+from preflight.diagnose.gpu import device, postmortem
 from preflight.host import cuda, gpus, nvml, xids
 from preflight.paths import PROBES
 from preflight.runner.context import Context, Fault

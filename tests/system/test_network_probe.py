@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from preflight.diagnose.network import judge
+from preflight.diagnose.network.judge import judge
 from tests.support.network_node import STORE_PORT, survey
 
 GLOO = "GLOO_SOCKET_IFNAME"

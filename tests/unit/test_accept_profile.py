@@ -4,10 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from preflight.accept import profile
+from preflight.accept import profile, requirements
 from preflight.cli.accept import parse_duration
 from preflight.cli.main import main
-from preflight.diagnose import requirements
 from preflight.errors import UsageError
 from preflight.report import files
 from preflight.report.model import Acceptance, Bandwidth, Node, Report

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from preflight.host.cuda_errors import Circumstances, explain
+from preflight.diagnose.gpu.cuda_errors import Circumstances, explain
 from preflight.host.nvml import Driver
 
 GPU = {"pci": "0000:1a:00.0", "model": "Tesla V100", "architecture": "sm_70", "compute_mode": "default"}

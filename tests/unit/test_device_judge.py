@@ -2,8 +2,8 @@
 
 import pytest
 
-from preflight.diagnose.device import judge
 from preflight.diagnose.evidence import RankEvidence
+from preflight.diagnose.gpu.device import judge
 from tests.support.gpu_evidence import causes, job
 
 

@@ -1,7 +1,7 @@
 """Telling the failure under study from another, and a hang from a slow trial."""
 
 from preflight.diagnose.evidence import LayerEvidence, RankEvidence
-from preflight.diagnose.likeness import FirstFailure, Patience
+from preflight.experiments.likeness import FirstFailure, Patience
 from preflight.report.model import Finding
 
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from preflight.diagnose.evidence import LayerEvidence, RankEvidence
-from preflight.diagnose.network import judge
-from preflight.diagnose.network_facts import Address, Choice, Dial, Survey
+from preflight.diagnose.network.facts import Address, Choice, Dial, Survey
+from preflight.diagnose.network.judge import judge
 from preflight.runner.mesh import peers_of
 
 

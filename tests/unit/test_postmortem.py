@@ -1,7 +1,7 @@
 import pytest
 
 from preflight.diagnose.evidence import LayerEvidence, RankEvidence
-from preflight.diagnose.postmortem import evidence_lines
+from preflight.diagnose.gpu.postmortem import evidence_lines
 
 STEP = "copy from GPU a to GPU b"
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from preflight.diagnose.network_facts import Address
+from preflight.diagnose.network.facts import Address
 from preflight.host.addresses import data_goes_over_tcp, nccl_spares
 from preflight.host.reachability import BULK, LADDER, Listener, dial, side_by_side
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preflight.diagnose.notebook import Ask, Result, waves
+from preflight.experiments.notebook import Ask, Result, waves
 from preflight.report.model import Finding, Gpu, Shape
 from tests.support.simulated_job import simulate
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from preflight.accept.broken_pairs import BrokenPairs
 from preflight.diagnose import pairing, slow
-from preflight.diagnose.broken_pairs import BrokenPairs
 from preflight.report.model import Finding
 
 seeded = settings(derandomize=True, deadline=None, max_examples=30, database=None)

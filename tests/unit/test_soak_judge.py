@@ -1,5 +1,5 @@
+from preflight.accept.soak import Soak
 from preflight.diagnose.evidence import LayerEvidence, RankEvidence
-from preflight.diagnose.soak import Soak
 
 ECC, SYMBOLS, HEAT = "gpu 0 uncorrected_ecc_errors", "rdma mlx5_0:1 symbol_error", "gpu 0 temperature_c"
 

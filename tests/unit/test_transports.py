@@ -1,6 +1,6 @@
 import pytest
 
-from preflight.diagnose import transports
+from preflight.diagnose.gpu import transports
 from tests.support.gpu_evidence import causes, job, port
 
 INFINIBAND = {"transports": ["NET/IB/GDRDMA", "P2P"], "network": "IB", "rdma_ports": ["mlx5_0:1", "mlx5_1:1"]}

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from preflight.diagnose.notebook import Result
-from preflight.diagnose.workarounds import Circumstances, candidates, users_own
+from preflight.experiments.notebook import Result
+from preflight.experiments.workarounds import Circumstances, candidates, users_own
 from preflight.report import trials
 from preflight.report.describe import name_settings
 from preflight.report.model import Finding, Workaround

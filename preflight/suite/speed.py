@@ -11,8 +11,8 @@ from preflight.report.model import Finding, Report
 from preflight.runner import layers
 from preflight.runner.cluster import Rank, Trial
 from preflight.runner.lead import Lead
-from preflight.runner.meter import Meter, rows_of, run_all
 from preflight.runner.output import mention
+from preflight.suite.meter import Meter, rows_of, run_all
 from preflight.words import name_nodes
 
 _LAYER = "all_reduce"

@@ -6,8 +6,8 @@ from typing import Any
 
 from preflight.diagnose import all_reduce
 from preflight.diagnose.evidence import Judgement, LayerEvidence
-from preflight.diagnose.rdma_ports import active, finding_on_nodes, is_turned_off, name_port
-from preflight.diagnose.used_gpus import usual
+from preflight.diagnose.gpu.rdma_ports import active, finding_on_nodes, is_turned_off, name_port
+from preflight.diagnose.gpu.used import usual
 from preflight.report.model import Finding
 from preflight.words import count, name_nodes
 

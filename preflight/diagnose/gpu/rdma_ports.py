@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from preflight.diagnose.evidence import LayerEvidence
-from preflight.diagnose.used_gpus import first_lines, usual
+from preflight.diagnose.gpu.used import first_lines, usual
 from preflight.report.model import Finding
 from preflight.words import name_nodes, size
 

@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from preflight.diagnose import network_findings as say
 from preflight.diagnose.evidence import Judgement, LayerEvidence
-from preflight.diagnose.network_facts import Survey
-from preflight.diagnose.network_paths import Paths
+from preflight.diagnose.network import findings as say
+from preflight.diagnose.network.facts import Survey
+from preflight.diagnose.network.paths import Paths
 from preflight.report.model import Finding
 from preflight.words import count, name_nodes, shorten
 

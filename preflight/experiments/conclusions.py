@@ -4,8 +4,8 @@ import copy
 import shlex
 from collections.abc import Mapping, Sequence
 
-from preflight.diagnose import notebook
 from preflight.diagnose.causes import CAUSES
+from preflight.experiments import notebook
 from preflight.hostlist import fold, natural_key
 from preflight.report.model import Finding, Gpu
 from preflight.words import count, name_nodes, name_ranks

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from preflight.diagnose import pairing
+from preflight.diagnose.gpu.used import first_lines
 from preflight.diagnose.pairing import Group
-from preflight.diagnose.used_gpus import first_lines
 from preflight.report.model import Finding, Report, Requirement
 from preflight.words import name_nodes
 

@@ -6,12 +6,14 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from preflight.diagnose import all_reduce, transports, workarounds
-from preflight.diagnose.inquiry import Inquiry
-from preflight.diagnose.likeness import FirstFailure, Patience
-from preflight.diagnose.notebook import Ask, Result, Search, waves
+from preflight.diagnose import all_reduce
+from preflight.diagnose.gpu import transports
 from preflight.diagnose.policy import Policy
 from preflight.diagnose.verdict import conclude, judge_layer
+from preflight.experiments import workarounds
+from preflight.experiments.inquiry import Inquiry
+from preflight.experiments.likeness import FirstFailure, Patience
+from preflight.experiments.notebook import Ask, Result, Search, waves
 from preflight.host.settings import Scrubber
 from preflight.hostlist import fold, fold_numbers
 from preflight.report import trials

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from preflight.diagnose.conclusions import withdraw_advice
-from preflight.diagnose.notebook import Ask, Notebook, Ranks, Result, Search, Settings
-from preflight.diagnose.workarounds import Candidate
+from preflight.experiments.conclusions import withdraw_advice
+from preflight.experiments.notebook import Ask, Notebook, Ranks, Result, Search, Settings
+from preflight.experiments.workarounds import Candidate
 from preflight.report.model import Finding, Workaround
 
 _CONTROLS = 2  # one proves it; a second, if there is time, is what exposes most intermittent faults

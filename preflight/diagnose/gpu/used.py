@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from preflight.diagnose.culprits import identify_gpu
 from preflight.diagnose.evidence import LayerEvidence, RankEvidence
-from preflight.diagnose.gpu_words import name_gpu
+from preflight.diagnose.gpu.naming import name_gpu
 from preflight.report.model import Finding
 from preflight.words import name_nodes
 

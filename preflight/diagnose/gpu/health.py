@@ -8,8 +8,8 @@ from typing import Any
 
 from preflight.diagnose.culprits import spare
 from preflight.diagnose.evidence import Judgement, LayerEvidence
-from preflight.diagnose.gpu_words import holders, name_gpu
-from preflight.diagnose.used_gpus import UsedGpu, finding_about, first_lines, usual
+from preflight.diagnose.gpu.naming import holders, name_gpu
+from preflight.diagnose.gpu.used import UsedGpu, finding_about, first_lines, usual
 from preflight.report.model import Finding
 from preflight.words import count, duration, name_nodes
 

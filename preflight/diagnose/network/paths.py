@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from preflight.diagnose.network_facts import Address, Dial, Survey
+from preflight.diagnose.network.facts import Address, Dial, Survey
 from preflight.hostlist import natural_key
 
 Pair = tuple[str, str]

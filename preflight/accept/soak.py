@@ -6,8 +6,8 @@ from statistics import median_low
 from typing import Any
 
 from preflight.diagnose.evidence import Judgement, LayerEvidence
-from preflight.diagnose.rdma_ports import finding_on_nodes
-from preflight.diagnose.used_gpus import first_lines
+from preflight.diagnose.gpu.rdma_ports import finding_on_nodes
+from preflight.diagnose.gpu.used import first_lines
 from preflight.report.model import Finding, SoakResult
 from preflight.words import count, duration, name_nodes
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from preflight.diagnose import rdma_ports
-from preflight.diagnose.network_facts import SETTINGS
-from preflight.diagnose.notebook import Settings
+from preflight.diagnose.gpu import rdma_ports
+from preflight.diagnose.network.facts import SETTINGS
+from preflight.experiments.notebook import Settings
 from preflight.host.settings import MASK
 from preflight.report.model import Finding
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from preflight.diagnose.conclusions import Conclusions
-from preflight.diagnose.cure import Cure
-from preflight.diagnose.notebook import Ask, Contradiction, Notebook, Ranks, Search, fewest, in_any_later_layer
-from preflight.diagnose.search import Group, Hunt
-from preflight.diagnose.workarounds import Candidate
+from preflight.experiments.conclusions import Conclusions
+from preflight.experiments.cure import Cure
+from preflight.experiments.notebook import Ask, Contradiction, Notebook, Ranks, Search, fewest, in_any_later_layer
+from preflight.experiments.search import Group, Hunt
+from preflight.experiments.workarounds import Candidate
 from preflight.report.model import Finding, Gpu, Shape
 
 _MORE_REPEATS = 3  # once there is a sign of chance

@@ -3,13 +3,16 @@
 import time
 from dataclasses import replace
 
-from preflight.diagnose import failures, postmortem, transports
+from preflight.diagnose import failures
 from preflight.diagnose.evidence import Judgement, LayerEvidence, RankEvidence
+from preflight.diagnose.gpu import postmortem, transports
+from preflight.experiments.bench import investigate
 from preflight.report.model import Finding, LayerResult
-from preflight.runner import experiments, layers, speed
+from preflight.runner import layers
 from preflight.runner.cluster import Cluster, LayerOutcome, Trial
 from preflight.runner.lead import Lead
 from preflight.runner.output import mention
+from preflight.suite import speed
 
 _NOT_EXPLAINED = ("collective_timeout", "unknown")
 _NOT_THE_GPUS = ("user_exception", "model_mismatch", "external_signal", "internal_error")
@@ -25,7 +28,7 @@ async def check(lead: Lead) -> None:
     outcome = await lead.cluster.run(trial, lambda layer: _record(lead, layer, joining), mention)
     if outcome.failures:
         await _look_closer(lead)
-        await experiments.investigate(lead, outcome)
+        await investigate(lead, outcome)
     elif "all_reduce" not in lead.options.skipped:
         await speed.check(lead)
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from preflight.diagnose.gpu_words import holders, name_gpu
+from preflight.diagnose.gpu.naming import holders, name_gpu
 from preflight.host.nvml import Driver
 from preflight.words import count, shorten
 

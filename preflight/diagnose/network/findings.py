@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from preflight.diagnose.evidence import LayerEvidence
-from preflight.diagnose.network_facts import SETTINGS, Address, Dial, Survey
-from preflight.diagnose.network_paths import Pair, Paths
+from preflight.diagnose.network.facts import SETTINGS, Address, Dial, Survey
+from preflight.diagnose.network.paths import Pair, Paths
 from preflight.hostlist import natural_key
 from preflight.report.model import Finding, Workaround
 from preflight.words import count, name_nodes, shorten

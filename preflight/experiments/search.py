@@ -7,7 +7,7 @@ A fault of the software, of the job's size or of a rank's number fails all group
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
-from preflight.diagnose.notebook import Ask, Notebook, Ranks, Search, Verdict, fewest, side_by_side
+from preflight.experiments.notebook import Ask, Notebook, Ranks, Search, Verdict, fewest, side_by_side
 
 Group = tuple[int, ...]
 

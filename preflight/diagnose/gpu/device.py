@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from preflight.diagnose import gpu_health, rdma_ports
 from preflight.diagnose.culprits import who
 from preflight.diagnose.evidence import Judgement, LayerEvidence, RankEvidence
-from preflight.diagnose.gpu_words import name_gpu
-from preflight.diagnose.used_gpus import UsedGpu, first_lines, inventories, used_gpus, usual
+from preflight.diagnose.gpu import health, rdma_ports
+from preflight.diagnose.gpu.naming import name_gpu
+from preflight.diagnose.gpu.used import UsedGpu, first_lines, inventories, used_gpus, usual
 from preflight.report.model import Finding
 from preflight.words import count, name_nodes
 
@@ -20,7 +20,7 @@ def judge(evidence: LayerEvidence) -> Judgement:
     if evidence.backend != "nccl":
         return Judgement(detail="CPU copy and matmul correct")
     gpus = used_gpus(evidence)
-    judgement = gpu_health.judge(evidence, gpus)
+    judgement = health.judge(evidence, gpus)
     if refused := _refused_by_nccl(evidence):
         judgement.failures.append(_sharing(refused, "which NCCL does not allow", _advice_on_sharing(refused)))
     elif shared := _shared(evidence):

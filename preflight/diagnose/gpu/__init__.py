@@ -1,0 +1,1 @@
+"""Judging GPUs, and the RDMA ports and transports between them."""

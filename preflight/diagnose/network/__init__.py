@@ -1,0 +1,1 @@
+"""Which nodes can reach which, at the addresses that the backend will use."""

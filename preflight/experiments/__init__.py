@@ -1,0 +1,1 @@
+"""After a failure: repeating it, finding its culprit, shrinking it and proving a workaround."""

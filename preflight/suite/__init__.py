@@ -1,0 +1,1 @@
+"""An ordinary run: the layers in order, and then the nodes' speeds."""
