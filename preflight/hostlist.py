@@ -14,6 +14,11 @@ def natural_key(name: str) -> list[tuple[str, int]]:
     return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]{0,18})", name)]
 
 
+def in_order(names: Iterable[str]) -> list[str]:
+    """Each name once, node2 before node10."""
+    return sorted(set(names), key=natural_key)
+
+
 def fold_numbers(numbers: Iterable[int], width: int = 0) -> str:
     """[0, 1, 2, 5] gives "0-2,5"."""
     spans = []

@@ -1,6 +1,7 @@
 """Small pieces of English that messages share."""
 
 import re
+import shlex
 import signal
 from collections.abc import Collection
 
@@ -17,6 +18,16 @@ def printable(text: str) -> str:
 
 def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def first_lines(lines: list[str], most: int = 8) -> list[str]:
+    return lines if len(lines) <= most else [*lines[: most - 1], f"and {len(lines) - most + 1} more"]
+
+
+def shell_word(text: str) -> str:
+    """Quoted for any shell. zsh expands a word that begins with =, as NCCL's exact names do."""
+    quoted = shlex.quote(text)
+    return f"'{quoted}'" if quoted.startswith("=") else quoted
 
 
 def count(number: int, noun: str) -> str:

@@ -29,14 +29,12 @@ def probe(ctx: Context) -> None:
 
     for length in sizes[1:]:
         if length > room:
-            ctx.record("cut_short", f"All-reduce stopped at {size(timings[-1]['bytes'])}, as memory is short.")
+            ctx.record("short_of_memory", timings[-1]["bytes"])
             break
         # One call makes no progress that the supervisor could see, and slow is not the same as stuck.
         expected = agree(ctx, timings[-1]["seconds"]) * length / timings[-1]["bytes"]
         if length > 2**20 and expected > ctx.seat.timeout / 2:
-            ctx.record(
-                "cut_short", f"All-reduce stopped at {size(timings[-1]['bytes'])}: more might outlast --timeout."
-            )
+            ctx.record("short_of_time", timings[-1]["bytes"])
             break
         timings.append(measure(ctx, "job", length))
 

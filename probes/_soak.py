@@ -7,8 +7,9 @@ from collections.abc import Callable
 import psutil
 import torch
 
+from preflight.errors import Fault
 from preflight.host import cuda, nvml, rdma
-from preflight.runner.context import Context, Fault
+from preflight.runner.context import Context
 from preflight.workloads import collectives
 from preflight.workloads.timing import agree, timed
 

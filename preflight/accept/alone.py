@@ -97,8 +97,4 @@ def _compare(ledger: Ledger, layer: str, results: list[LayerOutcome]) -> None:
     else:
         judgements = [Judgement(warnings=each.judgement.warnings, ignored=each.judgement.ignored) for each in results]
     for judgement in judgements:
-        for finding in ledger.weigh(judgement):
-            if finding.exclude:
-                ledger.reject(finding, finding.exclude)
-            else:
-                ledger.doubt(finding)
+        ledger.reject_or_doubt(judgement)

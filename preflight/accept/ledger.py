@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from preflight.diagnose import pairing
 from preflight.diagnose.evidence import Judgement
-from preflight.diagnose.policy import Policy
-from preflight.hostlist import natural_key
+from preflight.hostlist import in_order, natural_key
 from preflight.report import html
 from preflight.report.model import Acceptance, Finding, LayerResult, LayerStatus
 from preflight.report.standing import culprits
@@ -29,6 +28,7 @@ class Ledger:
         self.lead, self.report = lead, lead.report
         self.acceptance = self.report.acceptance = Acceptance()
         self.ranks = lead.cluster.nodes
+        self.lenient = lead.options.policy.lenient  # for trials, whose warnings `weigh` then judges
         self.remaining = dict.fromkeys(self.ranks)  # the nodes that further trials take
         self.estimates: dict[str, float] = {}  # of the stages yet to finish, in seconds
         self.stage = ""
@@ -104,13 +104,21 @@ class Ledger:
             mention(f"set aside {name_nodes(leaving)}: {finding.layer} [{finding.cause}] {finding.summary}")
         for node in leaving:
             del self.remaining[node]
-        self.acceptance.bad_nodes = sorted(self._bad, key=natural_key)
+        self.acceptance.bad_nodes = in_order(self._bad)
         self._refresh_layers()
 
     def doubt(self, finding: Finding) -> None:
         """A failure that convicts nobody. Its nodes, or all if it names none, are tested on but not accepted."""
         self._doubted.update(finding.nodes or self.remaining)
         self.fail(finding)
+
+    def reject_or_doubt(self, judgement: Judgement, keep_testing: bool = False) -> None:
+        """Enters a judgement whose failures say themselves whom to exclude, if anyone."""
+        for finding in self.weigh(judgement):
+            if finding.exclude:
+                self.reject(finding, finding.exclude, keep_testing)
+            else:
+                self.doubt(finding)
 
     def set_aside_the_rejected(self) -> None:
         self.remaining = {node: None for node in self.remaining if node not in self._bad}
@@ -128,7 +136,7 @@ class Ledger:
         chosen = {node for finding in self._links for node in finding.exclude}
         still_open = [link for link in self.bad_links() if self._bad.isdisjoint(link)]
         chosen &= set(pairing.ends(still_open))
-        chosen.update(pairing.cover(link for link in still_open if chosen.isdisjoint(link)))
+        chosen.update(pairing.cover([link for link in still_open if chosen.isdisjoint(link)], natural_key))
         out = chosen | self._bad
         for finding in self._links:
             self.reject(finding, [end for end in pairing.ends(finding.links) if end in out])
@@ -153,11 +161,6 @@ class Ledger:
             self.mark(warning.nodes, warning.layer or self.stage, "warn")
         self._refresh_layers()
         return weighed.failures
-
-    @property
-    def lenient(self) -> Policy:
-        """For trials, whose warnings `weigh` then judges."""
-        return Policy(ignore=self.lead.options.policy.ignore)
 
     def reject_the_lost(self, outcome: Outcome) -> bool:
         """Sets aside a trial's nodes that can run no more. True if there were any, which explains the failure."""
@@ -185,7 +188,7 @@ class Ledger:
             self._next_save = time.monotonic() + 9 * (time.monotonic() - started)
 
     def close(self, accepted: Iterable[str]) -> None:
-        self.acceptance.good_nodes = sorted(set(accepted) - self._bad - self._doubted, key=natural_key)
+        self.acceptance.good_nodes = in_order(set(accepted) - self._bad - self._doubted)
         self.report.notes[:] = [note for note in self.report.notes if note != _UNFINISHED]
 
     def _notice_lead_cut_off(self) -> None:

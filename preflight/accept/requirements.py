@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from preflight.diagnose import pairing
-from preflight.diagnose.gpu.used import first_lines
 from preflight.diagnose.pairing import Group
+from preflight.report.facts import records
 from preflight.report.model import Finding, Report, Requirement
-from preflight.words import name_nodes
+from preflight.words import first_lines, name_nodes
 
 Profile = Mapping[str, Any]  # by dotted key; rates in Gb/s and bandwidths in GB/s
 Environment = dict[str, Any]
@@ -22,16 +22,12 @@ _MOST_LINKS = 256
 
 
 def working_gpus(node: Environment) -> list[dict[str, Any]]:
-    return [gpu for gpu in _records(node, "gpus") if not gpu.get("error")]
+    return [gpu for gpu in records(node, "gpus") if not gpu.get("error")]
 
 
 def port_rates(node: Environment) -> list[float]:
     """Of the active RDMA ports; 0 where it is unknown."""
-    return [port.get("rate_gbps") or 0 for port in _records(node, "rdma") if port.get("state") == "ACTIVE"]
-
-
-def _records(node: Environment, key: str) -> list[dict[str, Any]]:
-    return [each for each in node[key] if isinstance(each, dict)] if isinstance(node.get(key), list) else []
+    return [port.get("rate_gbps") or 0 for port in records(node, "rdma") if port.get("state") == "ACTIVE"]
 
 
 def speeds(report: Report, scope: str) -> dict[tuple[Group, int | None], float]:

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from statistics import median_low
 from typing import Any
 
+from preflight.diagnose.culprits import finding_on_nodes
 from preflight.diagnose.evidence import Judgement, LayerEvidence
-from preflight.diagnose.gpu.rdma_ports import finding_on_nodes
-from preflight.diagnose.gpu.used import first_lines
 from preflight.report.model import Finding, SoakResult
-from preflight.words import count, duration, name_nodes
+from preflight.words import count, duration, first_lines, name_nodes
 
 LAYER = "soak"
 FEWEST_SLICES = 4

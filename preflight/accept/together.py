@@ -4,9 +4,9 @@ import math
 import time
 from dataclasses import replace
 
-from preflight.accept import soak as soaking
 from preflight.accept.ledger import Ledger
 from preflight.accept.requirements import Profile
+from preflight.accept.soak import FEWEST_SLICES, Soak
 from preflight.diagnose.evidence import Judgement
 from preflight.diagnose.gpu import transports
 from preflight.experiments.bench import investigate
@@ -41,10 +41,8 @@ async def network(ledger: Ledger) -> None:
         for finding in ledger.weigh(layer.judgement):
             if finding.exclude and not culprits(finding):
                 links.append(finding)
-            elif blamed := finding.exclude or _minority(ledger, finding):
-                ledger.reject(finding, blamed)
             else:
-                ledger.fail(finding, set_aside=list(ledger.remaining))
+                _reject_or_give_up(ledger, finding, finding.exclude or _minority(ledger, finding))
         if len(ledger.remaining) in (before, 0, 1):
             for finding in links:
                 ledger.hold_link(finding)
@@ -86,11 +84,7 @@ def _enter_warnings(ledger: Ledger, outcome: Outcome) -> bool:
     before = len(ledger.remaining)
     for layer in outcome.layers:
         if layer.result.name not in ("environment", "device"):
-            for finding in ledger.weigh(layer.judgement):
-                if finding.exclude:
-                    ledger.reject(finding, finding.exclude)
-                else:
-                    ledger.doubt(finding)
+            ledger.reject_or_doubt(layer.judgement)
     return len(ledger.remaining) < before
 
 
@@ -128,6 +122,13 @@ def _minority(ledger: Ledger, finding: Finding) -> list[str]:
     return nodes if 2 * len(nodes) <= len(ledger.remaining) else []
 
 
+def _reject_or_give_up(ledger: Ledger, finding: Finding, blamed: list[str]) -> None:
+    if blamed:
+        ledger.reject(finding, blamed)
+    else:
+        ledger.fail(finding, set_aside=list(ledger.remaining))
+
+
 async def _hold_to_floors(ledger: Ledger, profile: Profile) -> None:
     lead, asked = ledger.lead, ledger.lead.options.policy.min_busbw
     floor = max(asked or 0, profile.get("bandwidth.job", 0))
@@ -140,9 +141,9 @@ async def _hold_to_floors(ledger: Ledger, profile: Profile) -> None:
 
 
 async def soak(ledger: Ledger, seconds: float) -> None:
-    lead, seen = ledger.lead, soaking.Soak(ledger.report.backend)
+    lead, seen = ledger.lead, Soak(ledger.report.backend)
     ledger.begin("soak")
-    slices = max(soaking.FEWEST_SLICES, math.ceil(seconds / _SLICE_SECONDS))
+    slices = max(FEWEST_SLICES, math.ceil(seconds / _SLICE_SECONDS))
     parameters = {"bytes": message_bytes(lead.report.backend), "seconds": seconds / slices}
     left, started = slices, time.monotonic()
 
@@ -162,15 +163,8 @@ async def soak(ledger: Ledger, seconds: float) -> None:
             trial = Trial(chosen, ledger.ranks_of(ledger.remaining), lead.timeout, parameters=parameters)
             outcome = await lead.cluster.run(trial, take)
             for finding in () if ledger.reject_the_lost(outcome) else outcome.failures[:1]:
-                if blamed := _minority(ledger, finding):
-                    ledger.reject(finding, blamed)
-                else:
-                    ledger.fail(finding, set_aside=list(ledger.remaining))
+                _reject_or_give_up(ledger, finding, _minority(ledger, finding))
     finally:  # a time limit must not lose what was seen
-        for finding in ledger.weigh(seen.judge()):
-            if finding.exclude:
-                ledger.reject(finding, finding.exclude, keep_testing=True)
-            else:
-                ledger.doubt(finding)
+        ledger.reject_or_doubt(seen.judge(), keep_testing=True)
     rounds = max((result.rounds for result in ledger.acceptance.soak), default=0)
     ledger.finish(f"{count(rounds, 'round')} of matmuls and collectives", ledger.remaining)

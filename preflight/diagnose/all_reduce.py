@@ -8,6 +8,10 @@ from preflight.report.model import Bandwidth
 from preflight.words import duration, size
 
 _SCOPES = {"within_node": "within nodes", "across_nodes": "across nodes"}
+_CUT_SHORT = {
+    "short_of_memory": "All-reduce stopped at {}, as memory is short.",
+    "short_of_time": "All-reduce stopped at {}: more might outlast --timeout.",
+}
 
 
 def bus_factor(collective: str, ranks: int) -> float:
@@ -40,7 +44,7 @@ def peak(rows: list[Bandwidth], scope: str = "job") -> Bandwidth | None:
 
 def judge(evidence: LayerEvidence) -> Judgement:
     rows = bandwidths(evidence)
-    notes = list(dict.fromkeys(reason for _, reason in evidence.recorded("cut_short")))
+    notes = [note.format(size(last)) for name, note in _CUT_SHORT.items() for _, last in evidence.recorded(name)[:1]]
     if (largest := peak(rows)) is None:
         return Judgement()
     if len(evidence.ranks) == 1:

@@ -329,3 +329,6 @@ CAUSES: dict[str, Cause] = {
         "Run again with NCCL_DEBUG=INFO and PYTHONFAULTHANDLER=1, and keep stdout and stderr of every node.",
     ),
 }
+
+# These say that it failed, and not why. A closer look may replace them.
+UNEXPLAINED = frozenset({"collective_timeout", "unknown"})

@@ -9,6 +9,7 @@ from typing import Any
 from preflight.diagnose.culprits import charge, spare, who
 from preflight.diagnose.evidence import Judgement, LayerEvidence, RankEvidence
 from preflight.report.model import Finding
+from preflight.versions import release
 from preflight.words import name_nodes, size
 
 # Local names, paths and logging differ between healthy nodes.
@@ -99,7 +100,7 @@ def _shown(value: Any) -> str:
 
 
 def _too_old(evidence: LayerEvidence, torch: str) -> list[Finding]:
-    if tuple(map(int, re.findall(r"\d+", torch)[:2])) >= _OLDEST_TORCH:
+    if release(torch) >= _OLDEST_TORCH:
         return []
     summary = f"preflight needs torch 2.4 or later, and this is {torch}"
     return [Finding(evidence.layer, "version_mismatch", summary, advice=["Upgrade torch."])]

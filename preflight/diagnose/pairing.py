@@ -3,10 +3,12 @@
 import itertools
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
-from preflight.hostlist import natural_key
+from preflight.hostlist import in_order
 
+T = TypeVar("T")
 Group = tuple[str, ...]  # one node, or two in the order of `pair`
 Round = list[Group]
 
@@ -53,29 +55,28 @@ def together(schedules: Iterable[Iterable[Round]]) -> Iterator[Round]:
         yield [group for each in rounds for group in each]
 
 
-def cover(links: Iterable[Sequence[str]]) -> list[str]:
-    """Few nodes, without which none of the links is left. Of two equal suspects, the later one goes."""
-    peers: dict[str, set[str]] = defaultdict(set)
+def cover(links: Iterable[Collection[T]], suspicion: Callable[[T], Any]) -> set[T]:
+    """Few ends, without which none of the links is left. Of two with as many links, the more suspect goes."""
+    peers: dict[T, set[T]] = defaultdict(set)
     for a, b in links:
         peers[a].add(b)
         peers[b].add(a)
-    removed = []
-    order = {node: position for position, node in enumerate(sorted(peers, key=natural_key))}
+    removed, tie_break = set(), {end: suspicion(end) for end in peers}
     while any(peers.values()):
-        # A node with one bad link is best cured by removing the other end, which may cure more.
-        ends = {peer for others in peers.values() if len(others) == 1 for peer in others}
-        worst = max(ends or peers, key=lambda node: (len(peers[node]), order[node]))
-        removed.append(worst)
+        # An end with one bad link is best cured by removing the other end, which may cure more.
+        far_ends = {peer for others in peers.values() if len(others) == 1 for peer in others}
+        worst = max(far_ends or peers, key=lambda end: (len(peers[end]), tie_break[end]))
+        removed.add(worst)
         for peer in peers.pop(worst):
             peers[peer].discard(worst)
-    return sorted(removed, key=natural_key)
+    return removed
 
 
 def name_links(links: Sequence[Sequence[str]]) -> str:
     """ "between a and b", and how many more there are."""
-    a, b = sorted(links[0], key=natural_key)
+    a, b = in_order(links[0])
     return f"between {a} and {b}" + (f", and on {len(links) - 1} more of the links" if links[1:] else "")
 
 
 def ends(links: Iterable[Sequence[str]]) -> list[str]:
-    return sorted({node for link in links for node in link}, key=natural_key)
+    return in_order(node for link in links for node in link)

@@ -16,6 +16,11 @@ class Policy:
     ignore: frozenset[str] = frozenset()
     min_busbw: float | None = None
 
+    @property
+    def lenient(self) -> "Policy":
+        """For a trial on a part of the job. What --strict adds compares nodes, and means nothing there."""
+        return replace(self, strict=False)
+
     def apply(self, judgement: Judgement, nodes: Collection[str]) -> Judgement:
         """`nodes` are all that took part."""
         ignored = [each for each in (*judgement.failures, *judgement.warnings) if each.cause in self.ignore]

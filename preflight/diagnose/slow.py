@@ -12,10 +12,9 @@ from statistics import median_high, median_low
 from typing import Any
 
 from preflight.diagnose import pairing
-from preflight.diagnose.gpu.used import first_lines
 from preflight.diagnose.pairing import Group, Round
 from preflight.report.model import Finding
-from preflight.words import count, name_nodes
+from preflight.words import count, first_lines, name_nodes
 
 FEWEST_NODES = 3  # of two, neither is the odd one
 SECOND_LOOKS = 5

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from preflight.diagnose import all_reduce
 from preflight.diagnose.gpu import transports
-from preflight.diagnose.policy import Policy
 from preflight.diagnose.verdict import conclude, judge_layer
 from preflight.experiments import workarounds
 from preflight.experiments.inquiry import Inquiry
@@ -75,13 +74,8 @@ async def investigate(lead: Lead, first: Outcome) -> None:
             lead.attachments["workaround.sh"] = lambda _: trials.script(findings[0], workaround)
 
 
-def _lenient(lead: Lead) -> Policy:
-    """A trial fails on faults alone. What --strict adds compares nodes, and means nothing in a part of the job."""
-    return Policy(ignore=lead.options.policy.ignore)
-
-
 def _demonstrated(lead: Lead, first: Outcome) -> list[Finding]:
-    warnings = judge_layer(first.layers[-1].evidence, _lenient(lead)).warnings
+    warnings = judge_layer(first.layers[-1].evidence, lead.options.policy.lenient).warnings
     doubts = {(warning.cause, warning.summary) for warning in warnings}
     return [finding for finding in lead.report.findings if (finding.cause, finding.summary) not in doubts]
 
@@ -159,7 +153,9 @@ class _Bench:
         record.env = dict(ask.env)
         self._lead.report.trials.append(record)
         try:
-            outcome = await self._cluster.run(Trial(layers, ranks, timeout, ask.env, policy=_lenient(self._lead)))
+            outcome = await self._cluster.run(
+                Trial(layers, ranks, timeout, ask.env, policy=self._lead.options.policy.lenient)
+            )
         finally:
             record.seconds = round(time.monotonic() - started, 3)
         if outcome.failures:

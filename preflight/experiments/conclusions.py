@@ -1,16 +1,14 @@
 """What the experiments change in a verdict. Any conclusion can be taken back, down to what the first run showed."""
 
 import copy
-import shlex
 from collections.abc import Mapping, Sequence
 
-from preflight.diagnose.causes import CAUSES
+from preflight.diagnose.causes import CAUSES, UNEXPLAINED
 from preflight.experiments import notebook
-from preflight.hostlist import fold, natural_key
+from preflight.hostlist import fold, in_order
 from preflight.report.model import Finding, Gpu
-from preflight.words import count, name_nodes, name_ranks
+from preflight.words import count, name_nodes, name_ranks, shell_word
 
-_UNEXPLAINED = ("collective_timeout", "unknown")
 _MOST_NAMED = 3
 _APPLY_IT = "Put the workaround in the job script. preflight does not apply it for you."
 
@@ -53,14 +51,14 @@ class Conclusions:
     def convict(self, nodes: list[str], links: list[list[str]], exclude: list[str]) -> None:
         self.take_back()
         finding, self.bad_nodes = self._finding, nodes
-        finding.exclude = _sorted([*self._direct, *exclude])
+        finding.exclude = in_order([*self._direct, *exclude])
         finding.links = [*finding.links, *(link for link in links if link not in finding.links)]
         named_elsewhere = {node for other in self._findings[1:] for node in other.nodes}
         culprits = {*nodes, *(node for link in links for node in link)}
-        finding.nodes = _sorted([*(culprits - named_elsewhere or culprits), *self._first.exclude])
+        finding.nodes = in_order([*(culprits - named_elsewhere or culprits), *self._first.exclude])
         ranks = {rank for node in finding.nodes for rank in self._ranks_by_node[node]}
         self._blame([rank for rank in finding.ranks if rank in ranks] or sorted(ranks))
-        if links or finding.nodes != _sorted(self._first.nodes):
+        if links or finding.nodes != in_order(self._first.nodes):
             pairs = [f"{a} with {b}" for a, b in links]
             finding.summary += f"; trials trace it to {_few([name_nodes(nodes)] * bool(nodes) + pairs)}"
         either = " Each end of a failing pair works with other nodes, so check the path between them." * bool(links)
@@ -73,7 +71,7 @@ class Conclusions:
             return False
         self._direct |= more
         for finding in (self._finding, self._first):
-            finding.exclude = _sorted(self._direct)
+            finding.exclude = in_order(self._direct)
             finding.evidence += (f"also: {each.summary}" for each in findings if each.exclude)
             finding.links += (link for each in findings for link in each.links)
         return True
@@ -103,7 +101,7 @@ class Conclusions:
         where = _few([name_ranks(ranks)] * bool(ranks) + [f"rank {a} with rank {b}" for a, b in pairs])
         line = f"trials within {node} trace it to {where}"
         finding.evidence = [line, *(each for each in finding.evidence if not each.startswith("trials within "))]
-        finding.nodes = _sorted([*finding.nodes, node])
+        finding.nodes = in_order([*finding.nodes, node])
         finding.gpus = [gpus[rank] for rank in culprits if rank in gpus]
         self._blame(sorted({*finding.ranks} - on_node | {*culprits}))
 
@@ -114,7 +112,7 @@ class Conclusions:
             if other.workaround or (workaround and workaround.verified):
                 withdraw_advice(other, workaround.env if workaround else {})
                 other.workaround = workaround
-        if cause and finding.cause in _UNEXPLAINED:
+        if cause and finding.cause in UNEXPLAINED:
             finding.advice = [line for line in finding.advice if line != CAUSES[finding.cause].fix]
             finding.cause = cause
         if workaround and workaround.verified:
@@ -145,13 +143,9 @@ def _advises(line: str, env: notebook.Settings) -> bool:
 
 
 def _option(nodes: Sequence[str]) -> str:
-    return f"--exclude={shlex.quote(fold(nodes))} in Slurm"
+    return f"--exclude={shell_word(fold(nodes))} in Slurm"
 
 
 def _few(phrases: Sequence[str]) -> str:
     more = f" and {len(phrases) - _MOST_NAMED} more" if len(phrases) > _MOST_NAMED else ""
     return ", ".join(phrases[:_MOST_NAMED]) + more
-
-
-def _sorted(nodes: Sequence[str] | set[str]) -> list[str]:
-    return sorted(set(nodes), key=natural_key)

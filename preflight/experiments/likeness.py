@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from preflight.diagnose.causes import UNEXPLAINED
 from preflight.diagnose.evidence import LayerEvidence
 from preflight.report.model import Finding
 
@@ -24,7 +25,7 @@ class FirstFailure:
         """
         causes = {finding.cause for finding in findings} - {"internal_error", "import_failed"}
         if evidence.layer != self._layer:  # the network, once tried again, may have named the cause
-            return evidence.layer == "network" and bool(causes & self._causes - {"unknown", "collective_timeout"})
+            return evidence.layer == "network" and bool(causes & self._causes - UNEXPLAINED)
         if "user_exception" in causes & self._causes and _exceptions(evidence) & self._exceptions:
             return True
         return bool(causes - {"user_exception"} and self._causes - {"user_exception"})
@@ -61,7 +62,7 @@ class Patience:
         """Whether the last layer of a trial might have ended otherwise with the whole --timeout."""
         if timeout >= self.timeout:
             return False
-        left_out_sizes = any("--timeout" in str(reason) for _, reason in evidence.recorded("cut_short"))
+        left_out_sizes = bool(evidence.recorded("short_of_time"))
         slow_import = any(rank.cause == "import_failed" for rank in evidence.ranks)
         new_hang = evidence.stalled_seconds is not None and self._known_hangs.isdisjoint(_places(evidence))
         return left_out_sizes or slow_import or new_hang

@@ -4,9 +4,9 @@ A unit or a pair is blamed only on a contrast: a group fails with it, and one of
 A fault of the software, of the job's size or of a rank's number fails all groups of one size alike, and blames nobody.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
+from preflight.diagnose.pairing import cover
 from preflight.experiments.notebook import Ask, Notebook, Ranks, Search, Verdict, fewest, side_by_side
 
 Group = tuple[int, ...]
@@ -54,18 +54,7 @@ class Hunt:
 
     def to_remove(self) -> set[int]:
         """The bad units, and as few more as leave no bad pair."""
-        removed, peers = set(self.bad), defaultdict(set)
-        for a, b in self.links:
-            peers[a].add(b)
-            peers[b].add(a)
-        while any(peers.values()):
-            # The far end of a unit's only link is never the worse choice.
-            choices = {min(others) for others in peers.values() if len(others) == 1} or set(peers)
-            worst = max(choices, key=lambda unit: (len(peers[unit]), unit in self._accused, unit))
-            removed.add(worst)
-            for peer in peers.pop(worst):
-                peers[peer].discard(worst)
-        return removed
+        return self.bad | cover(self.links, lambda unit: (unit in self._accused, unit))
 
     def _reconsider(self) -> None:
         """A unit that failed with partners who have to go themselves may be sound. The rest together will show."""

@@ -12,6 +12,7 @@ from preflight.diagnose.network.facts import SETTINGS
 from preflight.experiments.notebook import Settings
 from preflight.host.settings import MASK
 from preflight.report.model import Finding
+from preflight.versions import release
 
 _MOST_INTERFACES = 2
 _MOST_SINGLE_REMOVALS = 4
@@ -87,9 +88,8 @@ class Circumstances:
         possible = self.several_nodes if transport.startswith("NET/") else self.shared_nodes
         return possible and (not chosen or any(each.startswith(transport) for each in chosen))
 
-    def nccl_from(self, *release: int) -> bool:
-        versions = [tuple(map(int, re.findall(r"\d+", str(version))[:2])) for version in self.facts("nccl")]
-        return max(versions, default=release) >= release
+    def nccl_from(self, *oldest: int) -> bool:
+        return max(map(release, self.facts("nccl")), default=oldest) >= oldest
 
     @property
     def nvlink(self) -> bool:

@@ -1,6 +1,7 @@
 """From the event at the root of a failure to its cause, layer and culprits, using what the other lines add."""
 
 import re
+from signal import SIGTERM
 
 from preflight.diagnose.signatures import Kind, hint_for
 from preflight.explain import timeouts
@@ -143,7 +144,7 @@ def _culprits(alike: list[Event], failures: list[Event]) -> list[Line]:
     nearby = [event for event in nearby if event.line.file in {file for file, _ in streams}]
     others = {event for event in nearby if tier(event) <= Tier.LOST_PEER and event.cause != alike[0].cause}
     victims = [event.line for event in others if event.exit_code is None and tier(event) is not Tier.STOP]
-    notices = [event.line for event in nearby if event.launcher and event.exit_code != -15 and event not in others]
+    notices = [event.line for event in nearby if event.launcher and event.exit_code != -SIGTERM and event not in others]
     if len(notices) * len(victims) > _MOST_COMPARISONS:
         return lines
     suspects = [

@@ -66,12 +66,12 @@ SUMMARY = (
 NO_REASON = Signature(Kind.VAGUE, "unknown", "A process failed, and the log does not show its error", {})
 
 _SIGNAL_IN_WORDS = {
-    "Segmentation fault": 11,
-    "Bus error": 7,
-    "Illegal instruction": 4,
-    "Floating point exception": 8,
-    "Aborted": 6,
-    "Killed": 9,
+    "Segmentation fault": signal.SIGSEGV,
+    "Bus error": signal.SIGBUS,
+    "Illegal instruction": signal.SIGILL,
+    "Floating point exception": signal.SIGFPE,
+    "Aborted": signal.SIGABRT,
+    "Killed": signal.SIGKILL,
 }
 
 
@@ -107,22 +107,24 @@ def exit_code(said: dict[str, str]) -> int:
         return -getattr(signal, said["name"], -1)
     if "words" in said:
         return -_SIGNAL_IN_WORDS[said["words"]]
-    return -9 if "sigkill" in said else -6 if "sigabrt" in said else -int(said.get("number", -1))
+    return (
+        -signal.SIGKILL if "sigkill" in said else -signal.SIGABRT if "sigabrt" in said else -int(said.get("number", -1))
+    )
 
 
 @functools.lru_cache(maxsize=64)
 def meaning(code: int) -> Signature:
     name = name_signal(-code)
-    if code == -9:
+    if name == "SIGKILL":
         says = "A process was killed with SIGKILL, which most often means that main memory ran out"
         return Signature(Kind.GENERAL, "host_out_of_memory", says, {}, rival="external_signal")
-    if code == -7:
+    if name == "SIGBUS":
         says = "A process died of SIGBUS, which most often means that shared memory (/dev/shm) ran out"
         return Signature(Kind.GENERAL, "shm_too_small", says, {}, rival="native_crash")
-    if code in (-4, -5, -8, -11) or code >> 28 == 0xC:  # the latter on Windows
+    if name in ("SIGILL", "SIGTRAP", "SIGFPE", "SIGSEGV") or code >> 28 == 0xC:  # the latter on Windows
         return Signature(Kind.GENERAL, "native_crash", f"A process died of {name if code < 0 else hex(code)}", {})
-    if code == -6:  # also how NCCL's watchdog and any C++ exception end a process
+    if name == "SIGABRT":  # also how NCCL's watchdog and any C++ exception end a process
         return Signature(Kind.VAGUE, "native_crash", "A process aborted (SIGABRT)", {})
-    if code in (-1, -2, -3, -10, -12, -15):
+    if name in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGTERM"):
         return Signature(Kind.VAGUE, "external_signal", f"A process was stopped by {name}", {})
     return NO_REASON

@@ -6,6 +6,7 @@ between processes a fault of one's own beats a failed connection, which beats ha
 
 import enum
 from collections import defaultdict
+from signal import SIGKILL, SIGTERM
 
 from preflight.diagnose.signatures import Kind
 from preflight.explain.exits import NO_REASON
@@ -94,7 +95,9 @@ def roots(events: list[Event]) -> list[Event]:
     if reasons and all(tier(event) >= Tier.STOP for event in kept):
         return reasons  # the scheduler's word explains every signal and lost peer, in any order
     # Among bare exits, a signal says more than exit code 1, unless it is the SIGTERM with which launchers clear up.
-    return sorted(kept, key=lambda event: (tier(event), event.exit_code == -15, event.cause == "unknown", event.order))
+    return sorted(
+        kept, key=lambda event: (tier(event), event.exit_code == -SIGTERM, event.cause == "unknown", event.order)
+    )
 
 
 class _Story:
@@ -126,7 +129,7 @@ class _Story:
     def _follows(self, event: Event, level: Tier) -> bool:
         firsts = self._firsts
         if level is Tier.STOP:  # srun cancels a step when a task fails, and people press Ctrl-C on a hang
-            return any(above is not Tier.STOP and first.exit_code != -15 for above, first in firsts.items())
+            return any(above is not Tier.STOP and first.exit_code != -SIGTERM for above, first in firsts.items())
         if Tier.STOP in firsts:
             return not _is_the_kernels_word(event)
         if level is Tier.NAMED_FAULT:
@@ -149,7 +152,7 @@ class _Story:
             return True
         if event.exit_code is not None:  # schedulers and frameworks finish a failed job off with SIGKILL
             finished_off = self._stopped or (self._ended and not event.launcher)
-            return event.exit_code == -9 and event.launcher != "torchrun" and finished_off
+            return event.exit_code == -SIGKILL and event.launcher != "torchrun" and finished_off
         if event.chained and self._previous and self._previous.cause not in ("user_exception", "unknown"):
             return True
         # Frameworks wrap an error in one of their own, and CUDA calls fail once NCCL has been aborted.
@@ -161,7 +164,9 @@ class _Story:
 
 def _cleared_up(facts: Facts, event: Event) -> bool:
     pid = event.line.pid
-    return (event.exit_code == -15 and pid in facts.stopped) or (event.exit_code == -9 and pid in facts.killed)
+    return (event.exit_code == -SIGTERM and pid in facts.stopped) or (
+        event.exit_code == -SIGKILL and pid in facts.killed
+    )
 
 
 def _progress_after(facts: Facts, event: Event) -> int:

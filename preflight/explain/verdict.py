@@ -1,6 +1,7 @@
 """The answer to "why did this job fail?", in the report's own terms."""
 
 from dataclasses import dataclass, field
+from signal import SIGABRT
 
 from preflight.diagnose.causes import CAUSES
 from preflight.diagnose.signatures import Kind, Signature
@@ -9,7 +10,7 @@ from preflight.explain import triage
 from preflight.explain.facts import Diagnosis, Event, Facts
 from preflight.explain.identity import identify
 from preflight.explain.lines import Line
-from preflight.hostlist import natural_key
+from preflight.hostlist import in_order
 from preflight.report.model import Finding
 from preflight.words import name_nodes, name_ranks, name_signal, shorten
 
@@ -70,7 +71,7 @@ def _finding(facts: Facts, diagnosis: Diagnosis, root: Event | None, failures: l
     ranks = diagnosis.ranks | {line.rank for line in diagnosis.culprits if line.rank is not None}
     hosts = {line.host for line in diagnosis.culprits if line.host}
     hosts |= {host for (host, _), rank in facts.rank_of_process.items() if host and rank in diagnosis.ranks}
-    nodes = sorted(hosts, key=natural_key)
+    nodes = in_order(hosts)
     summary = shorten(diagnosis.says, 240)
     finding = Finding(diagnosis.layer, diagnosis.cause, summary[0].upper() + summary[1:], sorted(ranks), nodes)
     if diagnosis.culprits and (who := _who(finding, diagnosis.culprits[0])):
@@ -143,7 +144,7 @@ def _command(facts: Facts, diagnosis: Diagnosis) -> str:
 
 
 def _consequences(facts: Facts, events: list[Event]) -> list[Aside]:
-    telling = [event for event in events if triage.tier(event) < triage.Tier.BARE_EXIT or event.exit_code == -6]
+    telling = [event for event in events if triage.tier(event) < triage.Tier.BARE_EXIT or event.exit_code == -SIGABRT]
     asides = _asides(facts, telling)
     if facts.stopped:
         first = next(iter(facts.stopped.values()))

@@ -13,8 +13,8 @@ import torch
 
 from preflight.diagnose.gpu import cuda_errors
 from preflight.diagnose.gpu.naming import name_gpu
+from preflight.errors import Fault
 from preflight.host import gpus, nvml, pci, sysfs
-from preflight.runner.context import Fault
 from preflight.words import count
 
 

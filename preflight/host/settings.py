@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from preflight.versions import release
+
 MASK = "***"
 _RECORDED = re.compile(
     r"(NCCL|RCCL|GLOO|TORCH|PYTORCH|OFI_NCCL|FI|UCX)_\w+"
@@ -31,7 +33,7 @@ def effective(environ: Mapping[str, str], nccl_version: str | None = None) -> di
 
 
 def _config_files(environ: Mapping[str, str], nccl_version: str | None) -> list[Path]:
-    version = tuple(map(int, re.findall(r"\d+", nccl_version or "2.28")))
+    version = release(nccl_version or "2.28")
     if environ.get("NCCL_CONF_FILE") and version >= (2, 23):
         own = Path(environ["NCCL_CONF_FILE"])
     else:

@@ -5,6 +5,8 @@ import platform
 import re
 from pathlib import Path
 
+from preflight.versions import release
+
 
 def versions() -> dict[str, str | None]:
     import torch
@@ -18,10 +20,9 @@ def versions() -> dict[str, str | None]:
 
 
 def torch_release() -> tuple[int, ...]:
-    """Major and minor, so that a vendor's "2.8.0a0+5228986" counts as 2.8."""
     import torch
 
-    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+    return release(torch.__version__)
 
 
 def nccl_library() -> str | None:

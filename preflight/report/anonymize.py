@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from preflight.hostlist import expand, fold, natural_key
+from preflight.hostlist import expand, fold, in_order
 from preflight.report.files import plain
 from preflight.report.model import Report
 from preflight.report.standing import node_names
@@ -53,7 +53,7 @@ def anonymize_together(reports: list[Report]) -> list[Report]:
 class _Scrubber:
     def __init__(self, reports: list[Report]) -> None:
         environments = [node.environment for report in reports for node in report.nodes]
-        hosts = sorted({name for report in reports for name in _hosts(report) if name}, key=natural_key)
+        hosts = in_order(name for report in reports for name in _hosts(report) if name)
         self._width = len(str(len(hosts)))
         self._host_numbers = itertools.count(1)
         self._names: dict[str, str] = {}

@@ -50,10 +50,6 @@ def render(report: Report) -> str:
     return json.dumps(to_json(report), indent=1) + "\n"
 
 
-def save(report: Report, path: Path) -> None:
-    write_atomically(path, render(report))
-
-
 def locate(path: Path) -> Path:
     """The file itself, or the report in a run's folder."""
     if not path.is_dir():

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from preflight import words
 from preflight.diagnose.causes import CAUSES
-from preflight.hostlist import fold, natural_key
+from preflight.hostlist import fold, in_order
 from preflight.report import charts, describe, facts, speeds, standing
 from preflight.report.model import Finding, Gpu, Report, SoakResult
 
@@ -82,9 +82,7 @@ def _pairs(report: Report) -> dict[str, Any] | None:
     failed = {(min(link), max(link)) for finding in report.findings for link in finding.links if len(set(link)) == 2}
     if not pairs:
         return None
-    names = sorted(
-        {*standing.node_names(report), *(name for pair in (*pairs, *failed) for name in pair)}, key=natural_key
-    )
+    names = in_order([*standing.node_names(report), *(name for pair in (*pairs, *failed) for name in pair)])
     typical = speeds.typical(pairs)
     line = _LISTED_BELOW * typical
     slow_nodes = {name: max(found) for name, found in speeds.pairs_by_node(pairs).items() if max(found) < line}
@@ -112,7 +110,7 @@ def _inventory(report: Report) -> dict[str, list[Gpu]]:
         return [facts.text(gpu[key]) if gpu.get(key) else None for key in ("uuid", "pci", "serial", "model")]
 
     found = {n.name: [Gpu(n.name, *labels(gpu)) for gpu in facts.records(n.environment, "gpus")] for n in report.nodes}
-    return {name: found[name] for name in sorted(found, key=natural_key) if found[name]}
+    return {name: found[name] for name in in_order(found) if found[name]}
 
 
 def _gpus(finding: Finding, inventory: dict[str, list[Gpu]]) -> list[Gpu]:

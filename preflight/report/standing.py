@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from preflight.hostlist import natural_key
+from preflight.hostlist import in_order
 from preflight.report.model import Finding, LayerStatus, Report
 from preflight.words import count, name_nodes
 
@@ -17,12 +17,12 @@ def node_names(report: Report) -> list[str]:
     names = {node.name for node in report.nodes} | set(bad_nodes(report))
     names.update(name for finding in report.findings for name in finding.nodes)
     names.update(report.acceptance.good_nodes if report.acceptance else ())
-    return sorted(names, key=natural_key)
+    return in_order(names)
 
 
 def bad_nodes(report: Report) -> list[str]:
     names = report.acceptance.bad_nodes if report.acceptance else [n for f in report.findings for n in f.exclude]
-    return sorted(set(names), key=natural_key)
+    return in_order(names)
 
 
 def good_nodes(report: Report) -> list[str]:
@@ -31,7 +31,7 @@ def good_nodes(report: Report) -> list[str]:
         names = report.acceptance.good_nodes
     else:
         names = [node.name for node in report.nodes] if report.status == "pass" else []
-    return sorted(set(names).difference(bad_nodes(report)), key=natural_key)
+    return in_order(set(names).difference(bad_nodes(report)))
 
 
 def standings(report: Report) -> dict[str, Standing]:

@@ -10,19 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from preflight.errors import Fault, Skip
 from preflight.runner.seats import Seat, unpack_layout
-
-
-class Fault(Exception):
-    """A failure whose cause the probe knows."""
-
-    def __init__(self, cause: str, text: str) -> None:
-        super().__init__(text)
-        self.cause = cause
-
-
-class Skip(Exception):
-    """The probe cannot run here."""
 
 
 class Context:

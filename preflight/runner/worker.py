@@ -14,9 +14,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from preflight.errors import Fault, Skip
 from preflight.host import nccl_log, settings
 from preflight.runner import collectives
-from preflight.runner.context import Context, Fault, Skip
+from preflight.runner.context import Context
 from preflight.runner.forkserver import Channel, describe
 from preflight.runner.seats import Seat
 

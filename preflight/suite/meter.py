@@ -51,9 +51,7 @@ class Meter:
         return sorted(rank.number for node in nodes for rank in self.ranks[node])
 
     async def measure(self, groups: Round, chosen: Sequence[Layer] = SPEED) -> dict[Group, Outcome]:
-        lead, parameters = self._lead, {"bytes": self.bytes}
-        # Warnings are the whole job's business: two nodes are too few to judge by.
-        policy = replace(lead.options.policy, strict=False)
+        lead, parameters, policy = self._lead, {"bytes": self.bytes}, self._lead.options.policy.lenient
         members = ([rank for node in group for rank in self.ranks[node]] for group in groups)
         trials = [Trial(chosen, ranks, lead.timeout, parameters=parameters, policy=policy) for ranks in members]
         outcomes = dict(zip(groups, await run_all(lead, trials), strict=True))

@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 
 from preflight.diagnose import failures
+from preflight.diagnose.causes import UNEXPLAINED
 from preflight.diagnose.evidence import Judgement, LayerEvidence, RankEvidence
 from preflight.diagnose.gpu import postmortem, transports
 from preflight.experiments.bench import investigate
@@ -14,7 +15,6 @@ from preflight.runner.lead import Lead
 from preflight.runner.output import mention
 from preflight.suite import speed
 
-_NOT_EXPLAINED = ("collective_timeout", "unknown")
 _NOT_THE_GPUS = ("user_exception", "model_mismatch", "external_signal", "internal_error")
 _POSTMORTEM_SECONDS = 30
 
@@ -85,7 +85,7 @@ def _is_collective(lead: Lead, layer: str) -> bool:
 
 def _may_be_the_network(lead: Lead, failure: Finding) -> bool:
     can_try = len(lead.report.nodes) > 1 and "network" not in lead.options.skipped
-    return can_try and failure.cause in _NOT_EXPLAINED and _is_collective(lead, failure.layer or "")
+    return can_try and failure.cause in UNEXPLAINED and _is_collective(lead, failure.layer or "")
 
 
 async def _look_closer(lead: Lead) -> None:

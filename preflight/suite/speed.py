@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from preflight.diagnose import all_reduce, slow
+from preflight.diagnose.causes import UNEXPLAINED
 from preflight.diagnose.evidence import Judgement
 from preflight.report.model import Finding, Report
 from preflight.runner import layers
@@ -96,6 +97,6 @@ def _could_not_measure(lead: Lead, group: Sequence[str], failure: Finding) -> Ju
     """The job itself passed, so a hang that points at nobody only warns. Any other fault would harm the job too."""
     seen = f"the whole job passed; this happened afterwards, while {name_nodes(group)} measured their bandwidth"
     finding = replace(failure, layer=_LAYER, evidence=[seen, *failure.evidence])
-    if lead.cluster.lost or lead.cluster.unkillable or failure.cause not in ("collective_timeout", "unknown"):
+    if lead.cluster.lost or lead.cluster.unkillable or failure.cause not in UNEXPLAINED:
         return Judgement(failures=[finding])
     return Judgement(warnings=[replace(finding, exclude=[])], notes=["The nodes' speeds were not compared."])

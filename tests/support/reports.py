@@ -7,6 +7,7 @@ from pathlib import Path
 
 import preflight.report
 from preflight.hostlist import fold
+from preflight.report import files
 from preflight.report.model import (
     Acceptance,
     Bandwidth,
@@ -218,3 +219,7 @@ def hostile():
     report.acceptance.soak.append(SoakResult(HOSTILE, 1.0, 1, 1, None, {HOSTILE: 0}, {HOSTILE: 1}))
     report.run = Run(HOSTILE, HOSTILE, 1.0, HOSTILE, HOSTILE, HOSTILE)
     return report
+
+
+def save(report, path):
+    files.write_atomically(path, files.render(report))

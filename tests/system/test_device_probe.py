@@ -13,9 +13,10 @@ import torch
 
 from preflight.diagnose.evidence import LayerEvidence, RankEvidence
 from preflight.diagnose.gpu import device, postmortem
+from preflight.errors import Fault
 from preflight.host import cuda, gpus, nvml, xids
 from preflight.paths import PROBES
-from preflight.runner.context import Context, Fault
+from preflight.runner.context import Context
 from tests.support import standins
 from tests.support.pretend_cuda import pretend_gpus
 from tests.support.standins import GIB, desktop, server

@@ -12,7 +12,8 @@ from torch.distributed.run import parse_args
 
 from preflight.cli import options
 from preflight.cli.parser import Parser
-from preflight.runner.context import Context, Fault
+from preflight.errors import Fault
+from preflight.runner.context import Context
 from preflight.runner.mail import Mailbox, PostOffice
 from preflight.runner.store import Store, StoreLost
 from preflight.workloads import patterns, training

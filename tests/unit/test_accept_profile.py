@@ -8,8 +8,8 @@ from preflight.accept import profile, requirements
 from preflight.cli.accept import parse_duration
 from preflight.cli.main import main
 from preflight.errors import UsageError
-from preflight.report import files
 from preflight.report.model import Acceptance, Bandwidth, Node, Report
+from tests.support.reports import save
 
 SAVED = Path(__file__).parents[1] / "fixtures/profiles/format-1.toml"
 NODES = ["a", "b", "c", "d"]
@@ -147,7 +147,7 @@ def test_a_floor_tells_a_node_from_a_link(slow, nodes, links):
 
 
 def test_a_profile_from_a_good_run_holds_later_runs_to_it(tmp_path, capsys):
-    files.save(good_run(), tmp_path / "report.json")
+    save(good_run(), tmp_path / "report.json")
     assert main(["accept", "--profile-from", str(tmp_path)]) == 0
     written, later = profile.parse(capsys.readouterr().out), good_run()
     assert written.keys() == profile.load(SAVED).keys()

@@ -48,6 +48,6 @@ def test_a_short_deadline_is_believed_only_where_the_whole_timeout_was_waited():
 
 
 def test_a_pass_that_left_out_sizes_to_meet_the_deadline_is_no_pass():
-    cut = layer("all_reduce", state="done", records={"cut_short": "stopped at 1 MiB: more might outlast --timeout."})
+    cut = layer("all_reduce", state="done", records={"short_of_time": 2**20})
     assert Patience(30, "gloo").was_too_short(cut, 3)
     assert not Patience(30, "gloo").was_too_short(layer("all_reduce", state="done"), 3)

@@ -19,9 +19,9 @@ from tests.support import reports
 @pytest.fixture
 def saved(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    files.save(reports.passing(), Path("good.json"))
-    files.save(reports.failing(), Path("bad.json"))
-    files.save(reports.hostile(), Path("hostile.json"))
+    reports.save(reports.passing(), Path("good.json"))
+    reports.save(reports.failing(), Path("bad.json"))
+    reports.save(reports.hostile(), Path("hostile.json"))
 
 
 @pytest.mark.parametrize("name", FORMATS)

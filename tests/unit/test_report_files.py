@@ -61,7 +61,7 @@ def test_the_schema_says_what_the_dataclasses_say():
 
 @pytest.mark.parametrize("make", [reports.passing, reports.failing, reports.acceptance, reports.hostile])
 def test_a_saved_report_validates_and_reads_back_the_same(make, tmp_path):
-    files.save(make(), tmp_path / "report.json")
+    reports.save(make(), tmp_path / "report.json")
     jsonschema.Draft202012Validator(reports.SCHEMA).validate(json.loads((tmp_path / "report.json").read_text()))
     assert files.load(tmp_path) == make()
     assert [path.name for path in tmp_path.iterdir()] == ["report.json"]
@@ -132,7 +132,7 @@ def test_keys_from_a_later_release_are_passed_over_and_optional_ones_may_be_abse
 def test_a_number_that_json_lacks_survives(tmp_path):
     report = reports.passing()
     report.bandwidth[0].busbw_gbps = math.inf
-    files.save(report, tmp_path / "r.json")
+    reports.save(report, tmp_path / "r.json")
     assert "Infinity" not in (tmp_path / "r.json").read_text()
     assert files.load(tmp_path / "r.json") == report
 
@@ -140,12 +140,12 @@ def test_a_number_that_json_lacks_survives(tmp_path):
 def test_a_folder_gives_its_only_report_and_never_a_guess(tmp_path):
     with pytest.raises(UsageError, match=r"has no report\.json$"):
         files.load(tmp_path)
-    files.save(reports.failing(), tmp_path / "report.gpu002.json")
+    reports.save(reports.failing(), tmp_path / "report.gpu002.json")
     assert files.load(tmp_path).status == "fail"
-    files.save(reports.failing(), tmp_path / "report.gpu003.json")
+    reports.save(reports.failing(), tmp_path / "report.gpu003.json")
     with pytest.raises(UsageError, match="name one of the 2"):
         files.load(tmp_path)
-    files.save(reports.passing(), tmp_path / "report.json")
+    reports.save(reports.passing(), tmp_path / "report.json")
     assert files.load(tmp_path).status == "pass"
 
 
@@ -153,10 +153,10 @@ def test_a_failed_write_keeps_the_old_report(tmp_path, monkeypatch):
     def full_disk(_):
         raise OSError(28, "No space left on device")
 
-    files.save(reports.passing(), tmp_path / "report.json")
+    reports.save(reports.passing(), tmp_path / "report.json")
     monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(OSError, match="No space"):
-        files.save(reports.failing(), tmp_path / "report.json")
+        reports.save(reports.failing(), tmp_path / "report.json")
     assert [files.load(path) for path in tmp_path.iterdir()] == [reports.passing()]
 
 

@@ -54,7 +54,7 @@ def test_every_pair_meets_once_in_the_fewest_rounds(size):
 @seeded
 @given(st.sets(st.tuples(st.sampled_from(names(12)), st.sampled_from(names(12))).filter(lambda ab: ab[0] < ab[1])))
 def test_a_cover_leaves_no_link_and_a_schedule_drops_none(links):
-    cover = set(pairing.cover(links))
+    cover = pairing.cover(links, str)
     assert all(cover & set(link) for link in links)
     assert len(cover) <= len(links)
     rounds = list(pairing.in_rounds(links))
@@ -63,7 +63,12 @@ def test_a_cover_leaves_no_link_and_a_schedule_drops_none(links):
 
 
 def test_the_cover_of_a_star_is_its_centre():
-    assert pairing.cover([("n1", "n5"), ("n1", "n7"), ("n0", "n1")]) == ["n1"]
+    assert pairing.cover([("n1", "n5"), ("n1", "n7"), ("n0", "n1")], str) == {"n1"}
+
+
+def test_of_two_equal_ends_the_more_suspect_goes():
+    assert pairing.cover([(1, 2)], lambda end: end) == {2}
+    assert pairing.cover([(1, 2)], lambda end: -end) == {1}
 
 
 @pytest.mark.parametrize(("size", "rounds"), [(3, 3), (4, 3), (6, 2), (512, 2)])

@@ -1,17 +1,16 @@
 """Judges the device layer: a GPU for each rank, as many on each node, and the health of GPUs and RDMA ports."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
 
-from preflight.diagnose.culprits import who
+from preflight.diagnose.culprits import usual, who
 from preflight.diagnose.evidence import Judgement, LayerEvidence, RankEvidence
 from preflight.diagnose.gpu import health, rdma_ports
 from preflight.diagnose.gpu.naming import name_gpu
-from preflight.diagnose.gpu.used import UsedGpu, first_lines, inventories, used_gpus, usual
+from preflight.diagnose.gpu.used import UsedGpu, inventories, used_gpus
 from preflight.report.model import Finding
-from preflight.words import count, name_nodes
+from preflight.versions import release
+from preflight.words import count, first_lines, name_nodes
 
 _Sharers = list[RankEvidence]
 
@@ -39,17 +38,12 @@ def _refused_by_nccl(evidence: LayerEvidence) -> list[_Sharers]:
     groups: dict[object, _Sharers] = defaultdict(list)
     for rank, gpu in evidence.recorded("gpu"):
         environment = evidence.environments.get(rank.node, {})
-        settings, version = environment.get("settings") or {}, _nccl_version(environment)
+        settings, version = environment.get("settings") or {}, release(environment.get("nccl"))
         if version >= (2, 30) and settings.get("NCCL_MULTI_RANK_GPU_ENABLE", "0") != "0":
             continue
         if identity := gpu.get("pci") if (2, 0) <= version < (2, 30) else gpu.get("instance"):
             groups[gpu.get("nccl_host"), identity].append(rank)
     return [ranks for ranks in groups.values() if len(ranks) > 1]
-
-
-def _nccl_version(environment: dict[str, Any]) -> tuple[int, ...]:
-    match = re.match(r"(\d+)\.(\d+)", str(environment.get("nccl")))
-    return tuple(map(int, match.groups())) if match else ()
 
 
 def _shared(evidence: LayerEvidence) -> list[_Sharers]:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from statistics import median_low
 from typing import Any
 
-from preflight.diagnose.culprits import spare
+from preflight.diagnose.culprits import spare, usual
 from preflight.diagnose.evidence import Judgement, LayerEvidence
 from preflight.diagnose.gpu.naming import holders, name_gpu
-from preflight.diagnose.gpu.used import UsedGpu, finding_about, first_lines, usual
+from preflight.diagnose.gpu.used import UsedGpu, finding_about
 from preflight.report.model import Finding
-from preflight.words import count, duration, name_nodes
+from preflight.words import count, duration, first_lines, name_nodes
 
 # Sound GPUs of one model differ a little, with their silicon and their power caps.
 _SLOW_FACTOR = 1.5

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from preflight.diagnose.evidence import LayerEvidence, RankEvidence
-from preflight.diagnose.gpu.used import first_lines
-from preflight.words import name_nodes, name_signal
+from preflight.words import first_lines, name_nodes, name_signal
 
 _COPIES = "plain copies between GPUs, without NCCL,"
 

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from preflight.diagnose.culprits import finding_on_nodes, usual
 from preflight.diagnose.evidence import LayerEvidence
-from preflight.diagnose.gpu.used import first_lines, usual
 from preflight.report.model import Finding
-from preflight.words import name_nodes, size
+from preflight.words import size
 
 Port = dict[str, Any]  # see host/rdma.py
 
@@ -30,19 +30,6 @@ def is_turned_off(environment: dict[str, Any]) -> str | None:
         return "NCCL_NET=Socket"
     disabled = settings.get("NCCL_IB_DISABLE", "").strip()
     return f"NCCL_IB_DISABLE={disabled}" if disabled.isdecimal() and disabled.strip("0") else None
-
-
-def finding_on_nodes(layer: str, cause: str, troubles: list[tuple[str, str]], of_several: str) -> Iterator[Finding]:
-    """One finding, if there are any (node, trouble) pairs. Nodes with the same trouble share a line."""
-    nodes_by_trouble: dict[str, list[str]] = defaultdict(list)
-    for node, trouble in troubles:
-        nodes_by_trouble[trouble].append(node)
-    lines = [f"on {name_nodes(nodes)}, {trouble}" for trouble, nodes in nodes_by_trouble.items()]
-    nodes = list(dict.fromkeys(node for node, _ in troubles))
-    if len(lines) == 1:
-        yield Finding(layer, cause, lines[0], nodes=nodes)
-    elif lines:
-        yield Finding(layer, cause, f"on {name_nodes(nodes)}, {of_several}", nodes=nodes, evidence=first_lines(lines))
 
 
 def warnings(evidence: LayerEvidence) -> Iterator[Finding]:

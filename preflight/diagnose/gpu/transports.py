@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from preflight.diagnose import all_reduce
+from preflight.diagnose.culprits import finding_on_nodes, usual
 from preflight.diagnose.evidence import Judgement, LayerEvidence
-from preflight.diagnose.gpu.rdma_ports import active, finding_on_nodes, is_turned_off, name_port
-from preflight.diagnose.gpu.used import usual
+from preflight.diagnose.gpu.rdma_ports import active, is_turned_off, name_port
 from preflight.report.model import Finding
 from preflight.words import count, name_nodes
 

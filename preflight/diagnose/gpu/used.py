@@ -1,18 +1,13 @@
 """The GPUs that a job's ranks were bound to, and findings about them."""
 
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from preflight.diagnose.culprits import identify_gpu
 from preflight.diagnose.evidence import LayerEvidence, RankEvidence
 from preflight.diagnose.gpu.naming import name_gpu
 from preflight.report.model import Finding
-from preflight.words import name_nodes
-
-_MOST_LINES = 8
-_Number = TypeVar("_Number", int, float)
+from preflight.words import first_lines, name_nodes
 
 
 @dataclass(eq=False)
@@ -64,15 +59,3 @@ def finding_about(cause: str, troubles: dict[UsedGpu, str], of_several: str) -> 
         evidence=first_lines(lines) if len(lines) > 1 else [],
         gpus=[identify_gpu(gpu.node, gpu.facts) for gpu in troubles],
     )
-
-
-def first_lines(lines: list[str]) -> list[str]:
-    if len(lines) <= _MOST_LINES:
-        return lines
-    return [*lines[: _MOST_LINES - 1], f"and {len(lines) - _MOST_LINES + 1} more"]
-
-
-def usual(values: Iterable[_Number]) -> _Number:
-    """The commonest value, and of those the largest, since faults take things away."""
-    counts = Counter(values)
-    return max(counts, key=lambda value: (counts[value], value), default=0)

@@ -9,13 +9,13 @@ from typing import Any
 from preflight.diagnose.evidence import LayerEvidence
 from preflight.diagnose.network.facts import SETTINGS, Address, Dial, Survey
 from preflight.diagnose.network.paths import Pair, Paths
-from preflight.hostlist import natural_key
+from preflight.hostlist import in_order, natural_key
 from preflight.report.model import Finding, Workaround
-from preflight.words import count, name_nodes, shorten
+from preflight.words import count, first_lines, name_nodes, shorten
 
 Dials = dict[Pair, Dial]
 
-_MOST_LINES = 4
+_MOST_LINES = 5
 _MOST_LINKS = 256
 _OUTCOMES = {
     "refused": "connection refused",
@@ -60,7 +60,7 @@ class Scene:
         return max(common, key=lambda name: (in_use[name], speeds.get(name, 0)), default=None)
 
     def finding(self, cause: str, summary: str, nodes: Iterable[str], **more: Any) -> Finding:
-        named = _sorted(nodes)
+        named = in_order(nodes)
         return Finding(self.evidence.layer, cause, summary, self.evidence.ranks_on(named), named, **more)
 
     def origin(self, node: str) -> str:
@@ -90,7 +90,7 @@ def missing_interface(scene: Scene, nodes: list[str]) -> Finding:
 
 
 def loopback_hostname(scene: Scene, paths: Paths, nodes: list[str], dials: Dials) -> Finding:
-    first = _sorted(nodes)[0]
+    first = in_order(nodes)[0]
     unresolved = scene.surveys[first].choice.origin == "unresolved"
     why = "resolves to no address of its own" if unresolved else f"resolves to {paths.address[first].ip}"
     summary = f"the host name of {name_nodes(nodes)} {why}, so gloo listens on loopback, where no peer can reach it"
@@ -101,7 +101,7 @@ def loopback_hostname(scene: Scene, paths: Paths, nodes: list[str], dials: Dials
 
 
 def wrong_interface(scene: Scene, paths: Paths, nodes: list[str], dials: Dials) -> Finding:
-    used = ", ".join(_sorted(paths.address[node].interface for node in nodes))
+    used = ", ".join(in_order(paths.address[node].interface for node in nodes))
     summary = f"{scene.backend} listens on {shorten(used, 60)} of {name_nodes(nodes)}, which peers cannot reach"
     evidence = _by_node(nodes, scene.origin) + _describe(dials)
     return _misconfigured(scene, "wrong_interface", summary, nodes, evidence)
@@ -158,10 +158,10 @@ def mtu_black_hole(scene: Scene, paths: Paths, dials: Dials) -> Finding:
 
 
 def no_carrier(scene: Scene, paths: Paths, nodes: list[str], dials: Dials) -> Finding:
-    used = ", ".join(_sorted(paths.address[node].interface for node in nodes))
+    used = ", ".join(in_order(paths.address[node].interface for node in nodes))
     summary = f"{used} of {name_nodes(nodes)} is down or has no carrier"
     evidence = _describe(dials) + _connecting(scene, nodes)
-    return scene.finding("link_down", summary, nodes, links=_links(dials), exclude=_sorted(nodes), evidence=evidence)
+    return scene.finding("link_down", summary, nodes, links=_links(dials), exclude=in_order(nodes), evidence=evidence)
 
 
 def link_down(scene: Scene, paths: Paths, dials: Dials) -> Finding:
@@ -178,8 +178,8 @@ def link_down(scene: Scene, paths: Paths, dials: Dials) -> Finding:
 
 
 def bad_spares(scene: Scene, dials: Dials) -> Finding:
-    nodes = _sorted(peer for _, peer in dials)
-    used = shorten(", ".join(_sorted(dial.address.interface for dial in dials.values())), 60)
+    nodes = in_order(peer for _, peer in dials)
+    used = shorten(", ".join(in_order(dial.address.interface for dial in dials.values())), 60)
     summary = f"NCCL may also send data to {used} of {name_nodes(nodes)}, which peers cannot reach"
     finding = _misconfigured(scene, "wrong_interface", summary, nodes, _describe(dials))
     finding.exclude = []
@@ -193,7 +193,7 @@ def not_asked(scene: Scene, nodes: list[str]) -> Finding:
 
 
 def no_answer(scene: Scene, dials: Dials) -> Finding:
-    nodes = _sorted(peer for _, peer in dials)
+    nodes = in_order(peer for _, peer in dials)
     summary = f"{name_nodes(nodes)} took connections but did not answer in time, so the way there is not proven"
     advice = ["Look for an overloaded node, or for a proxy that intercepts connections."]
     return scene.finding("unknown", summary, nodes, evidence=_describe(dials), advice=advice)
@@ -217,11 +217,11 @@ def _misconfigured(scene: Scene, cause: str, summary: str, nodes: list[str], evi
 
 
 def _blocked(scene: Scene, summary: str, nodes: list[str], dials: Dials, allow: str) -> Finding:
-    ranges = _sorted(scene.surveys[peer].port_range or "" for _, peer in dials)
+    ranges = in_order(scene.surveys[peer].port_range or "" for _, peer in dials)
     ports = f"ports {', '.join(filter(None, ranges))}" if any(ranges) else "all the ports"
     advice = [f"{allow} on {ports} (net.ipv4.ip_local_port_range). {scene.backend} has no setting for its ports."]
     # A firewall on most nodes is the site's policy, and other nodes would have it too.
-    exclude = _sorted(nodes) if 2 * len(nodes) <= scene.size else []
+    exclude = in_order(nodes) if 2 * len(nodes) <= scene.size else []
     return scene.finding("blocked_ports", summary, nodes, exclude=exclude, evidence=_describe(dials), advice=advice)
 
 
@@ -254,7 +254,7 @@ def _describe(dials: Dials) -> list[str]:
     for (who, what), peers in called.items():
         at = f" at {next(iter(peers.values()))}" if len(peers) == 1 else ""
         lines.append(f"{who} -> {name_nodes(peers)}{at}: {what}")
-    return _few(lines)
+    return first_lines(lines, _MOST_LINES)
 
 
 def _connecting(scene: Scene, nodes: list[str]) -> list[str]:
@@ -266,14 +266,9 @@ def _connecting(scene: Scene, nodes: list[str]) -> list[str]:
 
 def _by_node(nodes: Iterable[str], describe: Callable[[str], str]) -> list[str]:
     alike = defaultdict(list)
-    for node in _sorted(nodes):
+    for node in in_order(nodes):
         alike[describe(node)].append(node)
-    return _few([f"{name_nodes(named)}: {text}" for text, named in alike.items() if text])
-
-
-def _few(lines: list[str]) -> list[str]:
-    rest = len(lines) - _MOST_LINES
-    return lines if rest <= 1 else [*lines[:_MOST_LINES], f"and {rest} more like these"]
+    return first_lines([f"{name_nodes(named)}: {text}" for text, named in alike.items() if text], _MOST_LINES)
 
 
 def _first_of(phrases: list[str]) -> str:
@@ -281,13 +276,9 @@ def _first_of(phrases: list[str]) -> str:
 
 
 def _links(dials: Dials) -> list[list[str]]:
-    pairs = {tuple(_sorted(pair)) for pair in dials if pair[0] != pair[1]}
+    pairs = {tuple(in_order(pair)) for pair in dials if pair[0] != pair[1]}
     return [list(pair) for pair in sorted(pairs, key=lambda pair: natural_key(" ".join(pair)))][:_MOST_LINKS]
 
 
 def _ends(dials: Dials) -> list[str]:
-    return _sorted(node for pair in dials for node in pair)
-
-
-def _sorted(names: Iterable[str]) -> list[str]:
-    return sorted(set(names), key=natural_key)
+    return in_order(node for pair in dials for node in pair)

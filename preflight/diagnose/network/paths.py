@@ -1,10 +1,11 @@
 """Which dials passed and which failed, as a graph of nodes."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 
 from preflight.diagnose.network.facts import Address, Dial, Survey
-from preflight.hostlist import natural_key
+from preflight.diagnose.pairing import cover
+from preflight.hostlist import in_order
 
 Pair = tuple[str, str]
 
@@ -55,18 +56,8 @@ class Paths:
         working = [pair for pair in self.passed if frozenset(pair) not in links]
         # Whole islands first: in a sample of pairs, the broken ones that were tried are not all that are broken.
         removed = suspects and self._cut_off(working, suspects)
-        against: dict[str, set[str]] = defaultdict(set)
-        for a, b in (link for link in links if not link & removed):
-            against[a].add(b)
-            against[b].add(a)
-        while any(against.values()):
-            # A node with one broken link is best cured by removing the other end, which may cure more.
-            ends = Counter(next(iter(peers)) for peers in against.values() if len(peers) == 1)
-            worst = max(ends or against, key=lambda node: (len(against[node]), self.surveys[node].index))
-            removed.add(worst)
-            for peer in against.pop(worst):
-                against[peer].discard(worst)
-        return sorted(removed, key=natural_key)
+        left = [link for link in links if not link & removed]
+        return in_order(removed | cover(left, lambda node: self.surveys[node].index))
 
     def _cut_off(self, working: list[Pair], suspects: set[str]) -> set[str]:
         """The nodes of every island that has a suspect, but for the largest such island."""
