@@ -1,7 +1,6 @@
 """`preflight explain LOG...`"""
 
 import json
-import os
 import sys
 
 from preflight.cli.parser import Parser
@@ -10,6 +9,7 @@ from preflight.explain.text import render
 from preflight.explain.verdict import judge
 from preflight.report.files import plain
 from preflight.report.model import EXIT_FAILED, EXIT_PASSED
+from preflight.report.text import wants_colour
 
 _DESCRIPTION = """Finds the cause of a failed job in its logs. Give the logs of all its nodes together.
 
@@ -28,5 +28,5 @@ def main(arguments: list[str]) -> int:
     if options.json:
         print(json.dumps(plain(explanation), indent=1))
     else:
-        sys.stdout.write(render(explanation, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
+        sys.stdout.write(render(explanation, colour=wants_colour(sys.stdout)))
     return EXIT_FAILED if explanation.failure else EXIT_PASSED

@@ -2,7 +2,6 @@
 
 import importlib
 import io
-import os
 import sys
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from preflight.cli.parser import Parser
 from preflight.errors import UsageError
 from preflight.report import files
 from preflight.report.model import EXIT_PASSED, Report
+from preflight.report.text import wants_colour
 
 # Each format's module in preflight.report, imported only when asked for, and its function.
 FORMATS = {
@@ -45,8 +45,7 @@ def main(arguments: list[str]) -> int:
         from preflight.report.anonymize import anonymize
 
         report = anonymize(report)
-    on_terminal = not options.output and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
-    text = render(report, options.format, colour=on_terminal and not os.environ.get("NO_COLOR"))
+    text = render(report, options.format, colour=not options.output and wants_colour(sys.stdout))
     if options.output:
         _write(text, options.output, source=files.locate(options.report))
     else:

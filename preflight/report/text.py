@@ -1,6 +1,7 @@
 """The report for a terminal. The live run prints the same pieces as they become known."""
 
-from typing import Any
+import os
+from typing import Any, TextIO
 
 from preflight.hostlist import fold
 from preflight.report.acceptance import acceptance_lines
@@ -20,6 +21,10 @@ def render(report: Report, colour: bool = False) -> str:
     layers = [layer_line(layer) for layer in report.layers if layer.status != "not_run"]
     lines = [header_line(report), *layers, *verdict_lines(report), *closing_lines(report)]
     return "".join(paint(line, colour) + "\n" for line in lines)
+
+
+def wants_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def paint(line: str, colour: bool) -> str:

@@ -33,7 +33,7 @@ def mention(progress: str) -> None:
 def _write(stream: TextIO | None, lines: list[str]) -> bool:
     if stream is None:
         return False
-    colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    colour = text.wants_colour(stream)
     data = "".join(text.paint(line, colour) + "\n" for line in lines).encode(stream.encoding, "backslashreplace")
     try:
         while data:  # unbuffered, so that a failed write leaves nothing to fail again at exit

@@ -1,7 +1,9 @@
 """`preflight show` and `preflight diff`."""
 
+import contextlib
 import json
 import os
+import pty
 import subprocess
 import sys
 from pathlib import Path
@@ -168,3 +170,17 @@ def test_bandwidth_matters_beyond_the_backends_noise(backend, share, matters):
     a.backend = b.backend = backend
     b.bandwidth[-1].busbw_gbps *= share
     assert [name for name, _, _ in differences(b, base=a)] == ["all_reduce at 1 GiB, across nodes"] * matters
+
+
+@pytest.mark.parametrize("command", [["show", "bad.json"], ["explain", "job.log"]])
+@pytest.mark.parametrize(
+    ("term", "no_color", "coloured"), [("xterm", "", True), ("dumb", "", False), ("xterm", "1", False)]
+)
+def test_only_a_terminal_that_wants_colour_gets_it(saved, monkeypatch, command, term, no_color, coloured):
+    Path("job.log").write_text("RuntimeError: CUDA error: invalid device ordinal\n")
+    monkeypatch.setenv("TERM", term)
+    monkeypatch.setenv("NO_COLOR", no_color)
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", buffering=0) as screen, open(theirs, "w") as terminal, contextlib.redirect_stdout(terminal):
+        main(command)
+        assert (b"\x1b[" in screen.read(2**16)) == coloured
