@@ -1,13 +1,12 @@
 """Findings and trials in words, for the formats that lay them out in their own way."""
 
 import re
-import shlex
 from collections import Counter
 from collections.abc import Mapping
 
 from preflight.hostlist import fold
 from preflight.report.model import Finding, Gpu, Shape, TrialRecord
-from preflight.words import count, duration, name_nodes, name_ranks, shorten
+from preflight.words import count, duration, name_nodes, name_ranks, shell_word, shorten
 
 TRIAL_COLUMNS = ["Purpose", "Nodes", "Ranks", "Settings", "Result", "Time"]
 _MOST_LINKS = 12
@@ -79,9 +78,7 @@ def name_gpu(gpu: Gpu) -> str:
 
 
 def name_settings(env: Mapping[str, str | None]) -> str:
-    return ", ".join(
-        f"unset {name}" if value is None else f"{name}={shlex.quote(value)}" for name, value in env.items()
-    )
+    return ", ".join(f"unset {name}" if value is None else f"{name}={shell_word(value)}" for name, value in env.items())
 
 
 def name_time(started: str) -> str:

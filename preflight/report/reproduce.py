@@ -1,13 +1,13 @@
 """A script that needs only torch and runs the failing layer, and the shell line that starts it."""
 
 import re
-import shlex
 
+from preflight.host.settings import MASK
 from preflight.hostlist import expand, fold
 from preflight.report import facts, scripts
 from preflight.report.model import Finding, Node, Report
 from preflight.report.standing import node_names
-from preflight.words import name_nodes, printable, shorten
+from preflight.words import name_nodes, printable, shell_word, shorten
 
 FILE_NAME = "repro.py"
 
@@ -95,10 +95,10 @@ def _shared_settings(nodes: list[Node]) -> dict[str, str]:
     return {
         name: value
         for name, value in shared.items()
-        if re.fullmatch(r"[A-Z][A-Za-z0-9_]*", name) and "***" not in value  # a masked secret cannot be reused
+        if re.fullmatch(r"[A-Z][A-Za-z0-9_]*", name) and MASK not in value  # a masked secret cannot be reused
         if not facts.belongs_to_one_run(name) and name != "LD_LIBRARY_PATH"
     }
 
 
 def _quote(text: str) -> str:
-    return shlex.quote(printable(text))
+    return shell_word(printable(text))

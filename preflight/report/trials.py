@@ -1,13 +1,12 @@
 """What the experiments found, as rows of the text verdict and as workaround.sh."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from preflight.hostlist import fold
 from preflight.report.describe import gbps, name_settings, name_shape
 from preflight.report.model import Finding, Report, Shape, TrialRecord, Workaround
-from preflight.words import count, name_nodes, printable, shorten
+from preflight.words import count, name_nodes, printable, shell_word, shorten
 
 _MOST_LINES = 8
 _MOST_GROUPS = 4
@@ -45,13 +44,7 @@ def script(finding: Finding, workaround: Workaround) -> str:
 
 
 def _exports(env: Mapping[str, str | None]) -> list[str]:
-    return [f"unset {name}" if value is None else f"export {name}={_quote(value)}" for name, value in env.items()]
-
-
-def _quote(value: str) -> str:
-    """zsh expands a word that begins with =, as NCCL's exact names do."""
-    quoted = shlex.quote(value)
-    return f"'{quoted}'" if quoted.startswith("=") else quoted
+    return [f"unset {name}" if value is None else f"export {name}={shell_word(value)}" for name, value in env.items()]
 
 
 def _repeats(finding: Finding, trials: Sequence[TrialRecord]) -> str:

@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from preflight.report import reproduce
+from preflight.report.describe import name_settings
 from preflight.report.model import Shape
 from tests.support import reports
 
@@ -77,3 +78,10 @@ def test_settings_stay_text_and_secrets_stay_out():
         "CUDA_VISIBLE_DEVICES": "4,5",
     }
     assert launch(report)[:2] == ["NCCL_A=x'; touch y $(z)", "torchrun"]
+
+
+def test_an_exact_interface_name_is_quoted_for_zsh():
+    report, exact = reports.failing(), {"NCCL_SOCKET_IFNAME": "=eth0"}
+    report.nodes[3].environment["settings"] = exact
+    assert "\nNCCL_SOCKET_IFNAME='=eth0' torchrun" in reproduce.launch_line(report, report.failure)
+    assert name_settings(exact) == "NCCL_SOCKET_IFNAME='=eth0'"
