@@ -13,7 +13,6 @@ from preflight.report.model import Finding
 from preflight.words import count, name_nodes
 
 _ENOUGH_PARTNERS = 3  # to set a node aside before it has met them all, since each hang costs a whole timeout
-_MOST_LINKS = 256
 
 
 class BrokenPairs:
@@ -84,7 +83,7 @@ class BrokenPairs:
                     ranks=[],
                     affected=[],
                     nodes=pairing.ends(groups),
-                    links=[pairing.ends([group]) for group in groups[:_MOST_LINKS]],
+                    links=[pairing.ends([group]) for group in groups],
                     evidence=[failure.summary, *failure.evidence],
                     advice=["Either end may be at fault, or the switches, routes and firewall rules between them."],
                 )

@@ -18,7 +18,6 @@ Judged = tuple[Requirement, Finding | None]
 LAYER = "profile"
 SCOPES = ("within_node", "pair", "rail", "job")
 _NOT_MEASURED = "not measured"
-_MOST_LINKS = 256
 
 
 def working_gpus(node: Environment) -> list[dict[str, Any]]:
@@ -123,7 +122,7 @@ def _floor(key: str, floor: float, measured: dict[tuple[Group, int | None], floa
         finding.nodes = pairing.ends([list(short), *links])
         if links:
             links = list(dict.fromkeys(group for group, _ in under))
-            finding.links = [pairing.ends([link]) for link in links[:_MOST_LINKS]]
+            finding.links = [pairing.ends([link]) for link in links]
         finding.evidence = first_lines(lines) if lines[1:] else []
     return requirement, finding
 

@@ -1,5 +1,6 @@
 """Reading a profile, holding a report to it, and writing one."""
 
+import itertools
 from pathlib import Path
 
 import pytest
@@ -162,3 +163,10 @@ def test_no_profile_is_written_from_a_failed_run():
     report.status = "fail"
     with pytest.raises(UsageError, match="status is fail"):
         profile.from_report(report)
+
+
+def test_every_link_under_a_floor_is_listed_however_many():
+    pairs = list(itertools.combinations(range(40), 2))
+    rows = [Bandwidth("all_reduce", "pair", 1, 1, 1, 1 if (a + b) % 2 else 9, [f"n{a}", f"n{b}"]) for a, b in pairs]
+    ((_, finding),) = requirements.judge({"bandwidth.pair": 5}, Report("pass", 0, "gloo", 40, bandwidth=rows))
+    assert len(finding.links) == 20 * 20

@@ -196,3 +196,13 @@ def test_when_every_pair_fails_nobody_is_convicted_and_it_ends_early():
     convicted, (finding,) = locate(names(100), lambda group: tried.append(group) or True)
     assert (convicted, finding.exclude) == (set(), [])
     assert len(tried) <= 3 * 50 + 1
+
+
+def test_every_bad_link_is_listed_however_many():
+    def straddles(group):
+        return int(group[0][1:]) % 2 != int(group[1][1:]) % 2
+
+    broken, groups = BrokenPairs(), list(itertools.chain(*pairing.all_pairs(names(40))))
+    for group in groups:
+        broken.add(group, Finding("pairs", "link_down", "") if straddles(group) else None)
+    assert sum(len(finding.links) for finding in broken.rest(names(40))) == 20 * 20
