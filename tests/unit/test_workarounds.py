@@ -62,9 +62,9 @@ def test_other_interfaces_and_adapters_come_from_the_nodes():
     interfaces = [{"name": name, "up": name != "eth2"} for name in ("lo", "docker0", "eth0", "eth1", "eth2")]
     assert names(offered("gloo", 2, interfaces=interfaces, interface="eth0")) == ["GLOO_SOCKET_IFNAME=eth1"]
     assert names(offered("gloo", 2, interfaces=interfaces)) == []
-    assert names(offered(nodes=2, layer="network", connecting_interfaces=["ib0"])) == ["NCCL_SOCKET_IFNAME==ib0"]
+    assert names(offered(nodes=2, layer="network", connecting_interfaces=["ib0"])) == ["NCCL_SOCKET_IFNAME='=ib0'"]
     storage = PORT | {"device": "mlx5_9", "rate_gbps": 100, "link_layer": "Ethernet"}
-    assert "NCCL_IB_HCA==mlx5_0:1" in names(offered(nodes=2, rdma=[PORT, storage]))
+    assert "NCCL_IB_HCA='=mlx5_0:1'" in names(offered(nodes=2, rdma=[PORT, storage]))
 
 
 def test_of_many_settings_the_guilty_one_is_found_in_few_trials():
