@@ -24,9 +24,9 @@ from benchmarks.table import Table
 from preflight.launch.job import Endpoint, Job
 from preflight.report.model import LayerResult, Report
 from preflight.runner.children import ForkServer
+from preflight.runner.clock import new_run
 from preflight.runner.lead import Lead
 from preflight.runner.options import Options
-from preflight.runner.output import new_run
 from preflight.runner.stop import Stop
 from preflight.runner.store import Store
 from preflight.suite import plan

@@ -10,7 +10,7 @@ from preflight.diagnose.evidence import Judgement, LayerEvidence
 from preflight.diagnose.verdict import judge_layer
 from preflight.report.model import Finding, LayerResult
 from preflight.runner import layers
-from preflight.runner.cluster import LayerOutcome, Outcome, Trial
+from preflight.runner.trial import LayerOutcome, Outcome, Trial
 from preflight.suite.meter import message_bytes, run_all
 from preflight.suite.plan import import_failures
 from preflight.words import count, name_nodes

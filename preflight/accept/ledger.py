@@ -10,9 +10,9 @@ from preflight.hostlist import in_order, natural_key
 from preflight.report import html
 from preflight.report.model import Acceptance, Finding, LayerResult, LayerStatus
 from preflight.report.standing import culprits
-from preflight.runner.cluster import Outcome, Rank
 from preflight.runner.lead import Lead
 from preflight.runner.output import mention
+from preflight.runner.trial import Outcome, Rank
 from preflight.words import count, duration, name_nodes
 
 _PAGE = "report.html"

@@ -13,7 +13,7 @@ from preflight.experiments.bench import investigate
 from preflight.report.model import Finding
 from preflight.report.standing import culprits
 from preflight.runner import layers
-from preflight.runner.cluster import LayerOutcome, Outcome, Trial
+from preflight.runner.trial import LayerOutcome, Outcome, Trial
 from preflight.suite import speed
 from preflight.suite.meter import message_bytes, rows_of, run_all
 from preflight.words import count, duration

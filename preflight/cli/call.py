@@ -9,7 +9,8 @@ from typing import Any
 
 from preflight.launch.job import RANK_VARIABLES
 from preflight.report.model import EXIT_USAGE
-from preflight.runner.output import Folder, new_run
+from preflight.runner.clock import new_run
+from preflight.runner.folder import Folder
 
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop());from preflight.cli.main import main; sys.exit(main())"

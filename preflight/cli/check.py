@@ -66,7 +66,7 @@ def one_complaint_per_node() -> Iterator[None]:
 
 def _set_aside_old_results() -> None:
     """A run that never began must not leave an earlier pass in --out either."""
-    from preflight.runner.output import set_aside_old_results
+    from preflight.runner.folder import set_aside_old_results
 
     parser = Parser("preflight", "", add_help=False)
     parser.add_argument("--out", default=os.environ.get("PREFLIGHT_OUT"))

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import time
-from collections import Counter
 from collections.abc import Sequence
 
 from preflight.diagnose import all_reduce
@@ -14,14 +13,13 @@ from preflight.experiments.inquiry import Inquiry
 from preflight.experiments.likeness import FirstFailure, Patience
 from preflight.experiments.notebook import Ask, Result, Search, waves
 from preflight.host.settings import Scrubber
-from preflight.hostlist import fold, fold_numbers
 from preflight.report import trials
 from preflight.report.describe import name_settings, name_shape
-from preflight.report.model import Finding, Shape, TrialRecord
-from preflight.runner.cluster import Outcome, Trial
+from preflight.report.model import Finding, TrialRecord
 from preflight.runner.lead import Lead
 from preflight.runner.output import mention
 from preflight.runner.stop import Interrupted
+from preflight.runner.trial import Outcome, Rank, Trial, shape_of
 from preflight.words import name_nodes, shorten
 
 # The verdict names these in full, and none comes or goes with the group. Only a --try is worth a trial.
@@ -147,15 +145,11 @@ class _Bench:
     async def _trial(self, ask: Ask, timeout: float) -> tuple[Outcome, TrialRecord]:
         """Its record is in the report from the start, as "unknown", in case the end never comes."""
         layers = self._lead.options.chosen_layers[: None if ask.every_layer else self._depth]
-        ranks, started = [self._ranks[number] for number in ask.ranks], time.monotonic()
-        nodes, names = fold(rank.node for rank in ranks), [layer.name for layer in layers]
-        record = TrialRecord(ask.purpose, "unknown", nodes, fold_numbers(ask.ranks), self._shape(ask), names, 0)
-        record.env = dict(ask.env)
+        trial = Trial(layers, self._ranks_of(ask), timeout, ask.env, policy=self._lead.options.policy.lenient)
+        record, started = trial.record(ask.purpose), time.monotonic()
         self._lead.report.trials.append(record)
         try:
-            outcome = await self._cluster.run(
-                Trial(layers, ranks, timeout, ask.env, policy=self._lead.options.policy.lenient)
-            )
+            outcome = await self._cluster.run(trial)
         finally:
             record.seconds = round(time.monotonic() - started, 3)
         if outcome.failures:
@@ -167,13 +161,12 @@ class _Bench:
         for layer in outcome.layers:
             self._patience.learn(layer.evidence, layer.result.seconds, timeout)
 
-    def _shape(self, ask: Ask) -> Shape:
-        sizes = Counter(self._ranks[number].node for number in ask.ranks)
-        return Shape(len(sizes), max(sizes.values()))
+    def _ranks_of(self, ask: Ask) -> list[Rank]:
+        return [self._ranks[number] for number in ask.ranks]
 
     def _mention(self, wave: Sequence[Ask]) -> None:
         ask = wave[0]
-        what = shorten(name_settings(ask.env), 100) or f"groups of {name_shape(self._shape(ask))}"
+        what = shorten(name_settings(ask.env), 100) or f"groups of {name_shape(shape_of(self._ranks_of(ask)))}"
         line = f"{_DOING[ask.purpose]}: {what}" if ask.env or len(ask.ranks) < len(self._ranks) else _DOING[ask.purpose]
         if line != self._mentioned:
             mention(line)

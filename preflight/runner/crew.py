@@ -13,9 +13,11 @@ from typing import Any
 from preflight.host.memory import oom_kills
 from preflight.host.nccl_log import NcclLog
 from preflight.runner import layers
-from preflight.runner.children import Child, Event, ForkServer, happens, scrub
+from preflight.runner.children import Child, Event, ForkServer
+from preflight.runner.clock import happens
 from preflight.runner.mail import Mailbox, Message
 from preflight.runner.seats import needs_fresh_interpreter
+from preflight.runner.streams import scrub
 from preflight.words import shorten
 
 _PROGRESS_INTERVAL = 0.5

@@ -14,10 +14,10 @@ from preflight.report.model import Finding, Report
 from preflight.runner.children import ForkServer
 from preflight.runner.crew import Crew
 from preflight.runner.doors import is_unplugged, knock, resolve
+from preflight.runner.folder import Folder
 from preflight.runner.mail import Mailbox, Message, inbox_of
 from preflight.runner.meeting import NoMeeting
 from preflight.runner.options import Options
-from preflight.runner.output import Folder
 from preflight.runner.roll import DIAL_SECONDS
 from preflight.runner.stop import Interrupted, Stop
 from preflight.runner.store import StoreLost

@@ -13,10 +13,12 @@ from preflight.launch.job import Job
 from preflight.report import text
 from preflight.report.model import Finding, LayerResult, Node, Report
 from preflight.runner import layers
+from preflight.runner.clock import seconds_since
 from preflight.runner.cluster import Cluster
+from preflight.runner.folder import Folder
 from preflight.runner.mail import Message, PostOffice
 from preflight.runner.options import Options
-from preflight.runner.output import Folder, mention, say, seconds_since
+from preflight.runner.output import mention, say
 from preflight.runner.roll import Roll
 from preflight.runner.stop import Interrupted, Stop
 from preflight.runner.store import Store, StoreLost

@@ -10,7 +10,7 @@ from preflight.diagnose import rendezvous
 from preflight.diagnose.rendezvous import Arrival
 from preflight.launch.job import Job
 from preflight.report.model import Finding, Report
-from preflight.runner.children import happens
+from preflight.runner.clock import happens
 from preflight.runner.cluster import Cluster
 from preflight.runner.mail import Message, PostOffice
 from preflight.runner.stop import Stop

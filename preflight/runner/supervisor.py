@@ -19,8 +19,10 @@ from preflight.report import text
 from preflight.report.model import EXIT_FAILED, Finding, LayerResult, Node, Report
 from preflight.runner import output
 from preflight.runner.children import ForkServer
+from preflight.runner.clock import new_run, seconds_since
 from preflight.runner.crew import tidy_stack
 from preflight.runner.doors import open_door
+from preflight.runner.folder import Folder, set_aside_old_results
 from preflight.runner.follower import Follower, Verdict
 from preflight.runner.lead import Lead, Plan
 from preflight.runner.mail import Mailbox, inbox_of
@@ -66,7 +68,7 @@ class _Supervisor:
             options.backend == "auto" and bool(gpus.expected(os.environ))
         )
         self._report = Report("interrupted", EXIT_FAILED, "nccl" if self._expects_gpus else "gloo", 0)
-        self._report.run = replace(output.new_run(), reporter=self._job.node)
+        self._report.run = replace(new_run(), reporter=self._job.node)
         self._report.layers = [
             LayerResult(layer.name, "skipped", detail=reason) if reason else LayerResult(layer.name)
             for layer in options.layers
@@ -96,7 +98,7 @@ class _Supervisor:
             self._server.close()
 
     def _set_aside_old_results(self, leads: bool) -> None:
-        output.set_aside_old_results(self._options.out, self._job.node, self._started, leads)
+        set_aside_old_results(self._options.out, self._job.node, self._started, leads)
 
     async def _arrive(self) -> tuple[Arrival, Meeting]:
         notice = asyncio.get_running_loop().call_later(_SLOW_IMPORT, self._mention_import)
@@ -214,7 +216,7 @@ class _Supervisor:
         """The verdict of a supervisor that has no lead to give one."""
         job, report = self._job, self._report
         welcome = self._follower.welcome if self._follower else None
-        report.nodes, report.run.seconds = [Node(job.node)], output.seconds_since(report.run)
+        report.nodes, report.run.seconds = [Node(job.node)], seconds_since(report.run)
         if self._follower:
             self._follower.fill_in(report)
         if finding:
@@ -226,7 +228,7 @@ class _Supervisor:
             output.tell_launcher(text.finding_lines(finding))
         if welcome["speaks"] if welcome else jobs.is_first_on_node(os.environ) or (finding and job.index == 1):
             self._set_aside_old_results(leads)
-            saved = output.Folder(self._options.out, report.run.id).save(report, None if leads else job.node)
+            saved = Folder(self._options.out, report.run.id).save(report, None if leads else job.node)
             output.say([*text.verdict_lines(report), *text.closing_lines(report), saved])
         else:
             time.sleep(1)  # an exit would make the launcher end the one who speaks for this node

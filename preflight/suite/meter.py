@@ -7,12 +7,11 @@ from typing import Literal
 
 from preflight.diagnose import all_reduce, pairing, slow
 from preflight.diagnose.pairing import Group, Round
-from preflight.hostlist import fold, fold_numbers
-from preflight.report.model import Bandwidth, Shape, TrialRecord
+from preflight.report.model import Bandwidth, TrialRecord
 from preflight.runner import layers
-from preflight.runner.cluster import Outcome, Trial
 from preflight.runner.layers import Layer
 from preflight.runner.lead import Lead
+from preflight.runner.trial import Outcome, Trial
 
 Scope = Literal["within_node", "pair", "rail"]
 
@@ -84,16 +83,8 @@ async def run_all(lead: Lead, trials: Sequence[Trial]) -> list[Outcome]:
 
 
 def _record(trial: Trial, outcome: Outcome) -> TrialRecord:
-    ranks = trial.ranks
-    nodes, failure = {rank.node for rank in ranks}, next(iter(outcome.failures), None)
-    return TrialRecord(
-        "pairing",  # as opposed to the experiments, which follow from a failure
-        "fail" if failure else "pass",
-        fold(nodes),
-        fold_numbers(rank.number for rank in ranks),
-        Shape(len(nodes), -(-len(ranks) // len(nodes))),
-        list(dict.fromkeys(layer.name for layer in trial.layers)),
-        round(sum(layer.result.seconds for layer in outcome.layers), 3),
-        failed_layer=failure.layer if failure else None,
-        cause=failure.cause if failure else None,
-    )
+    record = trial.record("pairing")  # as opposed to the experiments, which follow from a failure
+    record.result, record.seconds = "pass", round(sum(layer.result.seconds for layer in outcome.layers), 3)
+    for failure in outcome.failures[:1]:
+        record.result, record.failed_layer, record.cause = "fail", failure.layer, failure.cause
+    return record

@@ -10,9 +10,10 @@ from preflight.diagnose.gpu import postmortem, transports
 from preflight.experiments.bench import investigate
 from preflight.report.model import Finding, LayerResult
 from preflight.runner import layers
-from preflight.runner.cluster import Cluster, LayerOutcome, Trial
+from preflight.runner.cluster import Cluster
 from preflight.runner.lead import Lead
 from preflight.runner.output import mention
+from preflight.runner.trial import LayerOutcome, Trial
 from preflight.suite import speed
 
 _NOT_THE_GPUS = ("user_exception", "model_mismatch", "external_signal", "internal_error")

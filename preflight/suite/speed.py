@@ -10,9 +10,9 @@ from preflight.diagnose.causes import UNEXPLAINED
 from preflight.diagnose.evidence import Judgement
 from preflight.report.model import Finding, Report
 from preflight.runner import layers
-from preflight.runner.cluster import Rank, Trial
 from preflight.runner.lead import Lead
 from preflight.runner.output import mention
+from preflight.runner.trial import Rank, Trial
 from preflight.suite.meter import Meter, rows_of, run_all
 from preflight.words import name_nodes
 

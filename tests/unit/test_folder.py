@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from preflight.runner.output import set_aside_old_results
+from preflight.runner.folder import set_aside_old_results
 
 UNFINISHED = {"status": "interrupted", "layers": [{"status": "not_run"}]}
 WAITED_IN_VAIN = {"status": "fail", "layers": [{"status": "fail"}]}

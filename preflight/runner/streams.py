@@ -1,0 +1,86 @@
+"""Reading what a child process writes, line by line, as the event loop runs."""
+
+import asyncio
+import contextlib
+import os
+import re
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import TextIO
+
+from preflight.host.settings import Scrubber
+
+_LONGEST_LINE = 2**22
+
+scrub = Scrubber(os.environ)
+
+
+class Lines:
+    """Reads a descriptor as the event loop runs, and hands on each line. Owns the descriptor."""
+
+    def __init__(self, descriptor: int, on_line: Callable[[str], None], on_end: Callable[[], None] = lambda: None):
+        self._descriptor: int | None = descriptor
+        self._on_line, self._on_end = on_line, on_end
+        self._partial = b""
+        os.set_blocking(descriptor, False)
+        asyncio.get_running_loop().add_reader(descriptor, self.read)
+
+    def read(self) -> None:
+        """Takes in what has arrived."""
+        if self._descriptor is None:
+            return
+        try:
+            data = os.read(self._descriptor, 2**20)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        if self._partial and (not data or len(self._partial) > _LONGEST_LINE):
+            lines, self._partial = [*lines, self._partial], b""
+        for line in lines:
+            self._on_line(line.decode(errors="replace"))
+        if not data:
+            self.close()
+            self._on_end()
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            asyncio.get_running_loop().remove_reader(self._descriptor)
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+class Output(Lines):
+    """What a process prints, without secrets: all of it in a file where that can be, and the end in memory."""
+
+    def __init__(self, descriptor: int, path: Path | None = None) -> None:
+        super().__init__(descriptor, self._keep)
+        self.lines: deque[str] = deque(maxlen=400)
+        self._path = path
+        self._file: TextIO | None = None
+
+    def _keep(self, line: str) -> None:
+        line = scrub(line)
+        self.lines.append(line[:1000])
+        if self._path:
+            with contextlib.suppress(OSError):
+                self._file = self._file or self._path.open("a", buffering=1, encoding="utf-8", errors="replace")
+                self._file.write(line + "\n")
+
+    def stack(self) -> list[str]:
+        """The main thread in faulthandler's last dump, which lists it last."""
+        self.read()
+        last_thread = re.split(
+            r"(?m)^(?:Current thread|Thread|Stack) .*most recent call first.*", "\n".join(self.lines)
+        )
+        frames = re.findall(r'(?m)^ +File "(.*)", line (\d+) in (.*)', last_thread[-1] if len(last_thread) > 1 else "")
+        return [f"{file}:{line} in {function}" for file, line, function in frames]
+
+    def close(self) -> None:
+        super().close()
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.close()
+            self._file = None
