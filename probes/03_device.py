@@ -13,9 +13,9 @@ import torch
 
 from preflight.host import cuda, gpus, nvml, pci, rdma, xids
 from preflight.runner.context import Context
+from preflight.workloads.matmul import operands
 
 CPU = torch.device("cpu")
-TILE = 128
 ROUND_SECONDS = 0.25
 
 
@@ -26,7 +26,7 @@ def probe(ctx: Context) -> None:
 
     if ctx.backend != "nccl":
         copy_and_compare(ctx, elements=2**16)
-        multiply_and_compare(ctx, torch.float32, side=2 * TILE)
+        multiply_and_compare(ctx, torch.float32, tiles=2)
         return
 
     with ctx.step("bind to a GPU"):
@@ -38,8 +38,8 @@ def probe(ctx: Context) -> None:
     # Under 300 MiB at any time: the GPU may be busy with something that matters more.
     with cuda.errors_explained(ctx.device):
         copy_and_compare(ctx, elements=2**23)
-        multiply_and_compare(ctx, torch.float32, side=16 * TILE)
-        multiply = multiply_and_compare(ctx, torch.float16, side=32 * TILE)
+        multiply_and_compare(ctx, torch.float32, tiles=16)
+        multiply = multiply_and_compare(ctx, torch.float16, tiles=32)
         with ctx.step("time the matmul"):
             # Twice, since nothing that is seen only once is reported.
             ctx.record("rounds", [time_under_load(ctx, multiply, gpu["uuid"]) for _ in range(2)])
@@ -67,15 +67,11 @@ def copy_and_compare(ctx: Context, elements: int) -> None:
         ctx.check("data copied to the device, inverted there and copied back", kept.bitwise_not_().to(CPU), ~sent)
 
 
-def multiply_and_compare(ctx: Context, dtype: torch.dtype, side: int) -> Callable[[], object]:
+def multiply_and_compare(ctx: Context, dtype: torch.dtype, tiles: int) -> Callable[[], object]:
     """Returns a function that does the same matmul again."""
     name = f"{str(dtype).removeprefix('torch.')} matmul"
     with ctx.step(name):
-        # Tiles of -1, 0 and 1: the CPU knows the answer from one tile, and every sum is exact, even in float16 or TF32.
-        generator = torch.Generator(CPU).manual_seed(0)
-        a, b = torch.randint(-1, 2, (2, TILE, TILE), generator=generator, device=CPU)
-        tiles = side // TILE
-        left, right, answer = (tile.to(ctx.device, dtype).repeat(tiles, tiles) for tile in (a, b, tiles * (a @ b)))
+        left, right, answer = operands(tiles, ctx.device, dtype)
         product = left @ right
         ctx.check(name, product, answer)
     return lambda: torch.mm(left, right, out=product)

@@ -8,14 +8,13 @@ if __name__ == "__main__":
 import itertools
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from preflight.host import rdma
 from preflight.runner.context import Context
 from preflight.words import size
-from preflight.workloads.patterns import check_filled, fill, pattern, pattern_sum
-from preflight.workloads.timing import agree, room_for_buffers, seconds_per_call, timed
+from preflight.workloads.collectives import all_reduce
+from preflight.workloads.timing import agree, room_for_buffers, seconds_per_call
 
 CPU_SIZES = (8, 2**12, 2**16, 2**20, 2**24)
 GPU_SIZES = (*CPU_SIZES, 2**26, 2**28, 2**30)
@@ -51,16 +50,14 @@ def probe(ctx: Context) -> None:
 
 
 def measure(ctx: Context, scope: str, length: int, group: Any = None) -> dict[str, Any]:
-    what = f"all-reduce of {size(length)}" + ("" if group is None else f" {scope.replace('_', ' ')}")
-    ranks = dist.get_world_size(group)
+    where = "" if group is None else f" {scope.replace('_', ' ')}"
+    what, ranks = f"all-reduce of {size(length)}{where}", dist.get_world_size(group)
     with ctx.step(what):
-        buffer = fill(torch.empty(length // 4, device=ctx.device), pattern(dist.get_rank(group), ctx.device))
-        first = timed(ctx, lambda: dist.all_reduce(buffer, group=group))
-        check_filled(ctx, what, buffer, pattern_sum(ranks, ctx.device))
+        collective = all_reduce(ctx, length, group, where)
+        first = collective.checked_call(ctx)
     with ctx.step(f"time the {what}"):
-        buffer.zero_()
         budget = 0.2 if length >= CPU_SIZES[-1] else 0.02
-        seconds = seconds_per_call(ctx, lambda: dist.all_reduce(buffer, group=group), first, budget)
+        seconds = seconds_per_call(ctx, collective.call, first, budget)
     return {"collective": "all_reduce", "scope": scope, "bytes": length, "seconds": seconds, "ranks": ranks}
 
 

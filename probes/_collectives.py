@@ -3,7 +3,7 @@
 from preflight.runner.context import Context
 from preflight.words import size
 from preflight.workloads.collectives import BESIDES_ALL_REDUCE, affordable
-from preflight.workloads.timing import seconds_per_call, timed
+from preflight.workloads.timing import seconds_per_call
 
 SMALLER_SIZES = (2**12, 2**16, 2**20, 2**24)
 BUDGET_SECONDS = 0.05
@@ -19,9 +19,7 @@ def probe(ctx: Context) -> None:
         for length in (*smaller, largest):
             with ctx.step(f"{prepare.__name__} of {size(length)}"):
                 collective = prepare(ctx, length)
-                first = timed(ctx, collective.call)
-                collective.check()
-                seconds = seconds_per_call(ctx, collective.call, first, BUDGET_SECONDS)
+                seconds = seconds_per_call(ctx, collective.call, collective.checked_call(ctx), BUDGET_SECONDS)
             timing = {"collective": prepare.__name__, "scope": "job", "bytes": collective.bytes, "seconds": seconds}
             timings.append(timing | {"ranks": ctx.world_size})
     ctx.record("timings", timings)

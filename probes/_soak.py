@@ -11,9 +11,9 @@ from preflight.errors import Fault
 from preflight.host import cuda, nvml, rdma
 from preflight.runner.context import Context
 from preflight.workloads import collectives
+from preflight.workloads.matmul import MOST_TILES, operands
 from preflight.workloads.timing import agree, timed
 
-TILE = 128
 MATMUL_SECONDS = 0.25  # of each round
 
 
@@ -54,10 +54,8 @@ def probe(ctx: Context) -> None:
 
 
 def matmul(ctx: Context) -> tuple[Callable[[], object], Callable[[], None]]:
-    """Tiles of -1, 0 and 1: the CPU knows the answer from one tile, and every sum is exact, even in float16."""
-    dtype, tiles = (torch.float16, 64) if ctx.device.type == "cuda" else (torch.float32, 2)
-    a, b = torch.randint(-1, 2, (2, TILE, TILE), generator=torch.Generator("cpu").manual_seed(0), device="cpu")
-    left, right, answer = (tile.to(ctx.device, dtype).repeat(tiles, tiles) for tile in (a, b, tiles * (a @ b)))
+    dtype, tiles = (torch.float16, MOST_TILES) if ctx.device.type == "cuda" else (torch.float32, 2)
+    left, right, answer = operands(tiles, ctx.device, dtype)
     product = torch.empty_like(answer)
     return lambda: torch.mm(left, right, out=product), lambda: ctx.check("matmul", product, answer)
 

@@ -5,8 +5,7 @@ import torch.distributed as dist
 
 from preflight.runner.context import Context
 from preflight.words import size
-from preflight.workloads.collectives import affordable
-from preflight.workloads.patterns import check_filled, fill, pattern, pattern_sum
+from preflight.workloads.collectives import affordable, all_reduce
 from preflight.workloads.timing import agree, timed
 
 BUDGET_SECONDS = 0.15
@@ -17,14 +16,12 @@ def probe(ctx: Context) -> None:
     length = affordable(ctx, ctx.parameters["bytes"])
     what = f"all-reduce of {size(length)}"
     with ctx.step(what):
-        buffer = fill(torch.empty(length // 4, device=ctx.device), pattern(ctx.rank, ctx.device))
-        first = timed(ctx, lambda: dist.all_reduce(buffer))
-        check_filled(ctx, what, buffer, pattern_sum(ctx.world_size, ctx.device))
+        collective = all_reduce(ctx, length)
+        first = collective.checked_call(ctx)
 
     with ctx.step(f"time the {what}"):
-        buffer.zero_()
         calls = max(FEWEST_CALLS, min(MOST_CALLS, int(BUDGET_SECONDS / agree(ctx, first))))
-        times = torch.tensor([timed(ctx, lambda: dist.all_reduce(buffer)) for _ in range(calls)], device=ctx.device)
+        times = torch.tensor([timed(ctx, collective.call) for _ in range(calls)], device=ctx.device)
         # A call takes as long as its slowest rank. The best call counts, since a busy host can only slow one down.
         dist.all_reduce(times, dist.ReduceOp.MAX)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,12 @@ class Collective:
     call: Callable[[], object]
     check: Callable[[], None]  # of the first call's result
 
+    def checked_call(self, ctx: Context) -> float:
+        """Makes the first call, and returns its seconds."""
+        seconds = timed(ctx, self.call)
+        self.check()
+        return seconds
+
 
 def affordable(ctx: Context, wanted: int) -> int:
     """`wanted`, or less over a link so slow that it would look like a hang."""
@@ -35,13 +42,15 @@ def affordable(ctx: Context, wanted: int) -> int:
     return length
 
 
-def all_reduce(ctx: Context, length: int) -> Collective:
-    buffer = fill(_zeros(ctx, length // 4), pattern(ctx.rank, ctx.device))
+def all_reduce(ctx: Context, length: int, group: Any = None, where: str = "") -> Collective:
+    """`where` names a group that is not the whole job."""
+    buffer = fill(torch.empty(length // 4, device=ctx.device), pattern(dist.get_rank(group), ctx.device))
 
     def check() -> None:
-        check_filled(ctx, f"all-reduce of {size(length)}", buffer, pattern_sum(ctx.world_size, ctx.device))
+        owed = pattern_sum(dist.get_world_size(group), ctx.device)
+        check_filled(ctx, f"all-reduce of {size(length)}{where}", buffer, owed)
 
-    return Collective(length, lambda: dist.all_reduce(buffer), check)
+    return Collective(length, lambda: dist.all_reduce(buffer, group=group), check)
 
 
 def all_gather(ctx: Context, length: int) -> Collective:

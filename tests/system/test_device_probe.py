@@ -17,6 +17,7 @@ from preflight.errors import Fault
 from preflight.host import cuda, gpus, nvml, xids
 from preflight.paths import PROBES
 from preflight.runner.context import Context
+from preflight.workloads import matmul
 from tests.support import standins
 from tests.support.pretend_cuda import pretend_gpus
 from tests.support.standins import GIB, desktop, server
@@ -201,10 +202,10 @@ def test_more_ranks_than_gpus(machine):
 
 @pytest.mark.parametrize(("backend", "dtype"), [("gloo", torch.float32), ("nccl", torch.float16)])
 def test_one_wrong_element_is_caught(machine, monkeypatch, backend, dtype):
-    matmul = torch.Tensor.__matmul__
+    multiply = torch.Tensor.__matmul__
 
     def faulty(a, b):
-        product = matmul(a, b)
+        product = multiply(a, b)
         product[5, 7] += a.dtype == dtype
         return product
 
@@ -216,9 +217,8 @@ def test_one_wrong_element_is_caught(machine, monkeypatch, backend, dtype):
 
 
 def test_every_partial_sum_of_the_full_size_matmul_is_exact_in_float16():
-    tile = runpy.run_path(str(PROBES / "03_device.py"))["TILE"]
-    a, b = torch.randint(-1, 2, (2, tile, tile), generator=torch.Generator().manual_seed(0))
-    assert 32 * (a @ b).abs().max() + 2 * tile <= 2048
+    *_, of_one_tile = matmul.operands(1, torch.device("cpu"), torch.int64)
+    assert matmul.MOST_TILES * of_one_tile.abs().max() + 2 * matmul.TILE <= 2048
 
 
 def test_a_full_gpu_names_who_holds_it(machine, monkeypatch):
