@@ -40,9 +40,9 @@ def counted(run):
     """Runs a coroutine, counting this process's requests to the store and the largest value that it reads."""
     seen, send, read = Counter(), Store._send, Store._read_value
 
-    def counting_send(self, request):
-        seen["operations"] += 1
-        send(self, request)
+    def counting_send(self, *requests):
+        seen["operations"] += len(requests)
+        send(self, *requests)
 
     async def measuring_read(self):
         value = await read(self)

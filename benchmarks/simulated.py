@@ -11,6 +11,7 @@ from preflight.diagnose.network.facts import Address, Choice, Survey
 from preflight.diagnose.rendezvous import Arrival
 from preflight.runner.mail import Mailbox, inbox_of
 from preflight.runner.mesh import peers_of
+from preflight.runner.seats import Place
 from preflight.runner.store import Store
 
 RANKS_PER_NODE = 8
@@ -50,7 +51,7 @@ class Rank:
             order = await mailbox.next_order(600)
             match kind := order["kind"]:
                 case "start":
-                    (self.seats[order["group"]],) = order["seats"]
+                    self.seats[order["group"]] = order["common"] | Place(*order["own"][0])._asdict()
                 case "run":
                     self.layer = order["layer"]
                     if (evidence := self.evidence(order["group"]))["state"] != "running":

@@ -1,6 +1,6 @@
 """What the ranks were seen to do in one layer, and what a judge makes of it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -27,12 +27,12 @@ class RankEvidence:
     step: str | None = None
     steps: int = 0  # how many it has entered in this layer
     records: dict[str, Any] = field(default_factory=dict)  # from ctx.record
-    warnings: list[str] = field(default_factory=list)  # from ctx.warn
+    warnings: Sequence[str] = ()  # from ctx.warn
     error: str | None = None  # "ValueError: text"
     cause: str | None = None  # where the probe named it, with ctx.fault or ctx.check
     exit_code: int | None = None  # negative for a signal
-    stack: list[str] = field(default_factory=list)  # "file:line in function", innermost first
-    output: list[str] = field(default_factory=list)  # its last lines, after a failure
+    stack: Sequence[str] = ()  # "file:line in function", innermost first
+    output: Sequence[str] = ()  # its last lines, after a failure
     collectives: dict[str, Any] = field(default_factory=dict)  # see runner/collectives.py
     nccl: dict[str, Any] = field(default_factory=dict)  # see host/nccl_log.py
 

@@ -102,7 +102,7 @@ def _finding(evidence: LayerEvidence, cause: str, ranks: list[RankEvidence]) -> 
     return replace(
         finding,
         step=first.step,
-        stack=first.stack,
+        stack=list(first.stack),
         signal=name_signal(-first.exit_code) if (first.exit_code or 0) < 0 and first.exit_code else None,
         evidence=[*hang.nccl_lines(first), *filter(str.strip, last_words)],
         exclude=spare(evidence, finding.nodes) if _is_the_nodes_fault(evidence, cause, first) else [],

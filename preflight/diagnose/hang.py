@@ -33,7 +33,9 @@ def judge(evidence: LayerEvidence, followers: list[RankEvidence]) -> list[Findin
         summary = f"{who(running)} waited {stalled}, and no rank stands out as the one who holds up the rest"
         finding = Finding(evidence.layer, "collective_timeout", summary)
     shown = next((rank for rank in evidence.ranks if rank.rank in finding.ranks[:1]), running[0])
-    return [replace(finding, step=shown.step, stack=shown.stack, evidence=[*_positions(evidence), *nccl_lines(shown)])]
+    return [
+        replace(finding, step=shown.step, stack=list(shown.stack), evidence=[*_positions(evidence), *nccl_lines(shown)])
+    ]
 
 
 def nccl_lines(rank: RankEvidence) -> list[str]:
@@ -120,6 +122,6 @@ def _lost_contact(evidence: LayerEvidence, followers: list[RankEvidence]) -> Fin
         "collective_timeout" if signature and signature.cause == "collective_timeout" else "unknown",
         f"{who(followers)} lost contact with a peer, though no rank failed by itself",
         step=first.step,
-        stack=first.stack,
+        stack=list(first.stack),
         evidence=[shorten(text.partition("\n")[0], 400), *nccl_lines(first), *_positions(evidence)],
     )

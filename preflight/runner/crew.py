@@ -16,7 +16,7 @@ from preflight.runner import layers
 from preflight.runner.children import Child, Event, ForkServer
 from preflight.runner.clock import happens
 from preflight.runner.mail import Mailbox, Message
-from preflight.runner.seats import needs_fresh_interpreter
+from preflight.runner.seats import Place, needs_fresh_interpreter
 from preflight.runner.streams import scrub
 from preflight.words import shorten
 
@@ -149,8 +149,10 @@ def tidy_stack(stack: Sequence[str]) -> list[str]:
 class Crew:
     """Obeys the lead's orders about groups. Several groups may run side by side."""
 
-    def __init__(self, server: ForkServer, mailbox: Mailbox, known: Sequence[layers.Layer], logs: Path | None) -> None:
-        self._server, self._mailbox, self._known, self._logs = server, mailbox, known, logs
+    def __init__(
+        self, node: str, server: ForkServer, mailbox: Mailbox, known: Sequence[layers.Layer], logs: Path | None
+    ) -> None:
+        self._node, self._server, self._mailbox, self._known, self._logs = node, server, mailbox, known, logs
         self._groups: dict[int, list[Worker]] = {}
         self._fresh_servers: dict[int, ForkServer] = {}
         self._last_progress: dict[int, float] = {}
@@ -161,7 +163,8 @@ class Crew:
         group = order["group"]
         match order["kind"]:
             case "start":
-                await self._start(group, order["seats"], order["env"])
+                seats = [order["common"] | Place(*place)._asdict() for place in order["own"]]
+                await self._start(group, seats, order["env"])
             case "run":
                 for worker in self._groups.get(group, ()):
                     worker.run(layers.find(order["layer"], self._known))
@@ -193,9 +196,9 @@ class Crew:
                 file.unlink(missing_ok=True)
 
     async def _start(self, group: int, seats: list[dict[str, Any]], env: dict[str, str | None]) -> None:
-        store = {"store_host": self._mailbox.store.address, "store_port": self._mailbox.store.port}
+        here = {"node": self._node, "store_host": self._mailbox.store.address, "store_port": self._mailbox.store.port}
         label = f"trial{group}." if group else ""
-        workers = [Worker(seat | store, self._logs, label, lambda each: self._changed(group, each)) for seat in seats]
+        workers = [Worker(seat | here, self._logs, label, lambda each: self._changed(group, each)) for seat in seats]
         self._groups[group] = workers
         self._files[group] = [file for worker in workers for file in worker.files]
         self._last_progress[group] = time.monotonic()

@@ -17,7 +17,7 @@ from preflight.runner.clock import happens
 from preflight.runner.doors import is_unplugged, knock
 from preflight.runner.layers import Layer
 from preflight.runner.mail import Message
-from preflight.runner.seats import Seat, needs_fresh_interpreter, pack_layout
+from preflight.runner.seats import Place, needs_fresh_interpreter, pack_layout
 from preflight.runner.stop import Interrupted
 from preflight.runner.trial import LayerOutcome, Rank, Trial
 from preflight.words import name_nodes, name_ranks
@@ -78,31 +78,25 @@ class Group:
         prefix = f"preflight/{cluster.office.run_id}/{self._number}"
         sizes = Counter(rank.node for rank in trial.ranks)
         node_index = {node: index for index, node in enumerate(sizes)}
-        cluster.office.store.set([f"{prefix}/layout"], pack_layout([node_index[rank.node] for rank in trial.ranks]))
-        seats, seated = defaultdict(list), Counter[str]()
+        layout = pack_layout([node_index[rank.node] for rank in trial.ranks])
+        cluster.office.store.set([(f"{prefix}/layout", layout)])
+        places, seated = defaultdict(list), Counter[str]()
         for position, rank in enumerate(trial.ranks):
-            seat = Seat(
-                rank=position,
-                world_size=len(trial.ranks),
-                job_rank=rank.number,
-                local_rank=rank.local_rank,
-                node=rank.node,
-                node_index=node_index[rank.node],
-                node_count=len(sizes),
-                index_on_node=seated[rank.node],
-                ranks_on_node=sizes[rank.node],
-                backend=cluster.backend,
-                launcher=cluster.launcher,
-                timeout=trial.timeout,
-                store_host="",
-                store_port=0,
-                store_prefix=prefix,
-                parameters=dict(trial.parameters),
+            place = Place(
+                position, rank.number, rank.local_rank, node_index[rank.node], seated[rank.node], sizes[rank.node]
             )
-            seats[rank.supervisor].append(vars(seat))  # each supervisor fills in its own way to the store
+            places[rank.supervisor].append(place)
             seated[rank.node] += 1
-        for supervisor, own in seats.items():
-            cluster.office.order([supervisor], "start", group=self._number, seats=own, env=dict(trial.env))
+        common = {
+            "world_size": len(trial.ranks),
+            "node_count": len(sizes),
+            "backend": cluster.backend,
+            "launcher": cluster.launcher,
+            "timeout": trial.timeout,
+            "store_prefix": prefix,
+            "parameters": dict(trial.parameters),
+        }
+        cluster.office.order_each(places, "start", group=self._number, common=common, env=dict(trial.env))
         if needs_fresh_interpreter(trial.env):
             self._owing = self._supervisors - cluster.lost.keys()
             await self._until(lambda: not self._owing or bool(cluster.stop.signal), _FRESH_IMPORT_SECONDS)

@@ -4,9 +4,11 @@ A report costs one store operation and an order three, whatever the size of the 
 """
 
 import asyncio
+import itertools
 import json
 import time
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NoReturn
 
 from preflight.runner.store import Store
@@ -26,7 +28,7 @@ def inbox_of(rank: int) -> int:
     return rank // _RANKS_PER_INBOX
 
 
-def _encode(message: Message) -> bytes:
+def _encode(message: Any) -> bytes:
     return _ENCODER.encode(message).encode()
 
 
@@ -43,9 +45,8 @@ class Mailbox:
         )
 
     async def next_order(self, seconds: float) -> Message:
-        order: Message = json.loads(
-            await self.store.wait_for(f"preflight/order/{self._name}/{self._received}", seconds)
-        )
+        key = f"preflight/order/{self._name}/{self._received + 1}"
+        order: Message = json.loads(await self.store.wait_for(key, seconds))
         self._received += 1
         return order
 
@@ -59,7 +60,7 @@ class PostOffice:
         self.handlers: dict[str, Callable[[Message], None]] = {}
         self._read: dict[str, bytes] = {}  # what each inbox held when it was last read
         self.open_inboxes(supervisors)
-        self._sent: dict[str, int] = {}
+        self._sent: Counter[str] = Counter()
         self._last_order: dict[str, float] = {}
         self._pause = _POLL_SECONDS[0]
 
@@ -67,14 +68,21 @@ class PostOffice:
         for number in range(inbox_of(ranks - 1) + 1):
             self._read.setdefault(f"preflight/inbox/{number}", _EMPTY)
 
-    def order(self, supervisors: Iterable[str], kind: str, **fields: Any) -> None:
-        keys, now = [], time.monotonic()
-        for name in supervisors:
-            number = self._sent.get(name, 0)
-            keys.append(f"preflight/order/{name}/{number}")
-            self._sent[name], self._last_order[name] = number + 1, now
-        if keys:
-            self.store.set(keys, _encode({"kind": kind, "patience": self.patience, **fields}))
+    def order(self, supervisors: Collection[str], kind: str, **fields: Any) -> None:
+        self._send(supervisors, itertools.repeat(_encode({"kind": kind, "patience": self.patience, **fields})))
+
+    def order_each(self, own: Mapping[str, Any], kind: str, **fields: Any) -> None:
+        """Each supervisor's order also holds what is its `own`. The rest is encoded only once."""
+        opening = _encode({"kind": kind, "patience": self.patience, **fields}).removesuffix(b"}")
+        self._send(own, (b'%s,"own":%s}' % (opening, _encode(value)) for value in own.values()))
+
+    def _send(self, supervisors: Collection[str], orders: Iterable[bytes]) -> None:
+        if supervisors:
+            self._sent.update(iter(supervisors))
+            self._last_order.update(dict.fromkeys(supervisors, time.monotonic()))
+            self.store.set(
+                zip((f"preflight/order/{name}/{self._sent[name]}" for name in supervisors), orders, strict=False)
+            )
             self._pause = _POLL_SECONDS[0]
 
     async def serve(self) -> NoReturn:

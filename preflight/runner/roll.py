@@ -77,11 +77,16 @@ class Roll:
                 speakers.setdefault(rank.node, rank.supervisor)
         elsewhere = [self.arrivals[name] for node, name in speakers.items() if node != self._job.node][:2]
         lead = {"node": self._job.node, "ranks": ranks[own], "door": self.arrivals[own].door}
-        for name, arrival in self.arrivals.items():
-            third = [[each.address, each.door] for each in elsewhere if each.node != arrival.node][:1]
-            job = {"run_id": report.run.id, "backend": report.backend, "world_size": report.world_size}
-            speaks = speakers.get(arrival.node) == name
-            self._office.order([name], "welcome", **job, lead=lead, ranks=ranks[name], speaks=speaks, witnesses=third)
+        parts = {
+            name: {
+                "ranks": ranks[name],
+                "speaks": speakers.get(arrival.node) == name,
+                "witnesses": [[each.address, each.door] for each in elsewhere if each.node != arrival.node][:1],
+            }
+            for name, arrival in self.arrivals.items()
+        }
+        job = {"run_id": report.run.id, "backend": report.backend, "world_size": report.world_size}
+        self._office.order_each(parts, "welcome", **job, lead=lead)
 
     def tell(self, kind: str, **fields: Any) -> None:
         self._answers[kind].clear()

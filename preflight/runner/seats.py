@@ -5,7 +5,7 @@ import json
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,17 @@ class Seat:
     store_port: int
     store_prefix: str
     parameters: dict[str, Any]  # what the trial asks of its probes
+
+
+class Place(NamedTuple):
+    """The fields of a Seat that the lead must send for each rank."""
+
+    rank: int
+    job_rank: int
+    local_rank: int
+    node_index: int
+    index_on_node: int
+    ranks_on_node: int
 
 
 def needs_fresh_interpreter(settings: Iterable[str]) -> bool:

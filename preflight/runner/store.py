@@ -56,18 +56,15 @@ class Store:
             connection.close()
             raise
 
-    def set(self, keys: Iterable[str], value: bytes) -> None:
-        sized = _sized(value)
-        for key in keys:
-            self._send(_SET + _key(key) + sized)
+    def set(self, values: Iterable[tuple[str, bytes]]) -> None:
+        self._send(*[_SET + _key(key) + _sized(value) for key, value in values])
 
     def append(self, key: str, value: bytes) -> None:
         self._send(_APPEND + _key(key) + _sized(value))
 
     async def swap(self, swaps: Sequence[tuple[str, bytes, bytes]], seconds: float) -> list[bytes]:
         """Sets each key to `new` if it holds `old`, and returns what each holds then. A missing key holds `old`."""
-        for key, old, new in swaps:
-            self._send(_COMPARE_SET + _key(key) + _sized(old) + _sized(new))
+        self._send(*[_COMPARE_SET + _key(key) + _sized(old) + _sized(new) for key, old, new in swaps])
         with self._deadline(seconds):
             return [await self._read_value() for _ in swaps]
 
@@ -87,11 +84,11 @@ class Store:
         self._flush()
         self._writer.close()
 
-    def _send(self, request: bytes) -> None:
+    def _send(self, *requests: bytes) -> None:
         """Requests made in one turn of the event loop leave in one write."""
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._unsent.append(request)
+        self._unsent += requests
 
     def _flush(self) -> None:
         if self._unsent and not self._writer.is_closing():

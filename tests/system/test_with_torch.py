@@ -81,7 +81,7 @@ def test_the_reference_for_4096_ranks_is_cheap_and_misses_no_rank(ctx):
 def test_our_client_and_torchs_see_the_same_store(server):
     async def talk():
         store = await Store.connect("127.0.0.1", server.port, 20)
-        store.set(["ours"], b"a")
+        store.set([("ours", b"a")])
         store.append("ours", b"b" * 100_000)
         asyncio.get_running_loop().call_later(0.05, server.set, "theirs", "late")
         seen = await store.peek("absent", 20), await store.wait_for("theirs", 20)
