@@ -14,7 +14,7 @@ from preflight.host import rdma
 from preflight.runner.context import Context
 from preflight.words import size
 from preflight.workloads.collectives import all_reduce
-from preflight.workloads.timing import agree, room_for_buffers, seconds_per_call
+from preflight.workloads.timing import agree, record_timings, room_for_buffers, seconds_per_call
 
 CPU_SIZES = (8, 2**12, 2**16, 2**20, 2**24)
 GPU_SIZES = (*CPU_SIZES, 2**26, 2**28, 2**30)
@@ -44,7 +44,8 @@ def probe(ctx: Context) -> None:
                 group = subgroup(ctx, scope)
             timings.append(measure(ctx, scope, largest, group))
 
-    ctx.record("timings", [timing for timing in timings if timing["ranks"] > 1 or timing["scope"] == "job"])
+    with ctx.step("average the timings"):
+        record_timings(ctx, timings)
     if ctx.seat.index_on_node == 0:
         ctx.record("rdma_ports", rdma.ports())
 

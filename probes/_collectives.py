@@ -3,7 +3,7 @@
 from preflight.runner.context import Context
 from preflight.words import size
 from preflight.workloads.collectives import BESIDES_ALL_REDUCE, affordable
-from preflight.workloads.timing import seconds_per_call
+from preflight.workloads.timing import record_timings, seconds_per_call
 
 SMALLER_SIZES = (2**12, 2**16, 2**20, 2**24)
 BUDGET_SECONDS = 0.05
@@ -22,4 +22,5 @@ def probe(ctx: Context) -> None:
                 seconds = seconds_per_call(ctx, collective.call, collective.checked_call(ctx), BUDGET_SECONDS)
             timing = {"collective": prepare.__name__, "scope": "job", "bytes": collective.bytes, "seconds": seconds}
             timings.append(timing | {"ranks": ctx.world_size})
-    ctx.record("timings", timings)
+    with ctx.step("average the timings"):
+        record_timings(ctx, timings)

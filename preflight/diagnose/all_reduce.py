@@ -1,8 +1,5 @@
 """Latency and bandwidth from the ranks' timings, as nccl-tests defines them."""
 
-import statistics
-from collections import defaultdict
-
 from preflight.diagnose.evidence import Judgement, LayerEvidence
 from preflight.report.model import Bandwidth
 from preflight.words import duration, size
@@ -14,7 +11,7 @@ _CUT_SHORT = {
 }
 
 
-def bus_factor(collective: str, ranks: int) -> float:
+def bus_factor(collective: str, ranks: float) -> float:
     """Bus bandwidth over algorithm bandwidth."""
     if collective == "send_recv":
         return 1.0
@@ -22,18 +19,13 @@ def bus_factor(collective: str, ranks: int) -> float:
 
 
 def bandwidths(evidence: LayerEvidence) -> list[Bandwidth]:
-    """From the "timings" that the ranks recorded, averaged over ranks."""
-    rows = defaultdict(list)
-    for _, timings in evidence.recorded("timings"):
-        for timing in timings:
-            rows[timing["collective"], timing["scope"], timing["bytes"]].append(timing)
-    found = []
-    for (collective, scope, length), timings in rows.items():
-        seconds = statistics.fmean(timing["seconds"] for timing in timings)
-        factor = statistics.fmean(bus_factor(collective, timing["ranks"]) for timing in timings)
-        algbw = length / seconds / 1e9
-        found.append(Bandwidth(collective, scope, length, seconds, algbw, algbw * factor))
-    return found
+    """From the "timings" that the group's first rank recorded for all."""
+    return [_bandwidth(**timing) for _, timings in evidence.recorded("timings") for timing in timings]
+
+
+def _bandwidth(collective: str, scope: str, bytes: int, seconds: float, ranks: float) -> Bandwidth:
+    algbw = bytes / seconds / 1e9
+    return Bandwidth(collective, scope, bytes, seconds, algbw, algbw * bus_factor(collective, ranks))
 
 
 def peak(rows: list[Bandwidth], scope: str = "job") -> Bandwidth | None:

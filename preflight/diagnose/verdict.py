@@ -39,7 +39,7 @@ def judge_layer(evidence: LayerEvidence, policy: Policy) -> Judgement:
 
 
 def _recorded_detail(evidence: LayerEvidence) -> str:
-    return next((str(detail) for _, detail in evidence.recorded("_detail")), "")
+    return next((str(rank.records.get("_detail", "")) for rank in evidence.ranks), "")  # only the first records it
 
 
 def _probe_warnings(evidence: LayerEvidence) -> list[Finding]:

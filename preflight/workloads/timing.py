@@ -37,6 +37,26 @@ def seconds_per_call(ctx: Context, call: Callable[[], object], first: float, bud
     return timed(ctx, call, max(fewest, min(_MOST_CALLS, int(budget / slowest))))
 
 
+def record_timings(ctx: Context, timings: list[dict[str, Any]]) -> None:
+    """Averages each over the ranks, as nccl-tests does, so that the lead reads one list and not one for each rank."""
+    # Subgroups may differ in size. The harmonic mean of `ranks` gives the mean bus factor.
+    rows = [[1, one["seconds"], 1 / one["ranks"]] if _counts(one) else [0, 0, 0] for one in timings]
+    sums = torch.tensor(rows, dtype=torch.float64, device=ctx.device)
+    dist.all_reduce(sums)
+    means = [
+        timing | {"seconds": seconds / number, "ranks": number / shares}
+        for timing, (number, seconds, shares) in zip(timings, sums.tolist(), strict=True)
+        if number
+    ]
+    if ctx.rank == 0:
+        ctx.record("timings", means)
+
+
+def _counts(timing: dict[str, Any]) -> bool:
+    """A rank that was alone in its subgroup sent nothing."""
+    return bool(timing["ranks"] > 1 or timing["scope"] == "job")
+
+
 def room_for_buffers(ctx: Context) -> int:
     """The bytes that every rank can spare, leaving most of what is free to the library and to other programs."""
     if ctx.device.type == "cuda":

@@ -320,3 +320,22 @@ def test_a_rank_whose_torch_is_broken_says_so_when_no_master_comes(tmp_path, out
 
     assert result.code == 1
     assert "FAIL environment [import_failed] rank 1 on" in result.stdout
+
+
+UNEVEN_TIMINGS = """
+from preflight.workloads.timing import record_timings
+
+def probe(ctx):
+    sizes = {"job": 6, "uneven": [3, 3, 3, 2, 2, 1][ctx.rank], "all alone": 1}
+    record_timings(ctx, [{"scope": scope, "seconds": ctx.rank + 1, "ranks": ranks} for scope, ranks in sizes.items()])
+"""
+
+
+def test_timings_are_averaged_over_the_ranks_that_sent_something(tmp_path, out):
+    (tmp_path / "uneven.py").write_text(UNEVEN_TIMINGS)
+
+    run([*PREFLIGHT, "--ranks", 6, "--probe", tmp_path / "uneven.py", "--only", "uneven", "--out", out])
+
+    ((rank, (job, uneven)),) = read_report(out)["measurements"]["uneven"]["timings"].items()
+    assert (rank, job["seconds"], job["ranks"], uneven["seconds"]) == ("0", 3.5, pytest.approx(6), 3)
+    assert 1 - 1 / uneven["ranks"] == pytest.approx((3 * 2 / 3 + 2 * 1 / 2) / 5)  # the mean of their bus factors

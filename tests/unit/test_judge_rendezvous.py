@@ -78,7 +78,7 @@ def test_bandwidth_is_as_nccl_tests_defines_it():
             }
         }
 
-    (row,) = all_reduce.bandwidths(layer(timed(0.4), timed(0.6), timed(0.5), timed(0.5)))
+    (row,) = all_reduce.bandwidths(layer(timed(0.5), {}, {}, {}))
     assert (row.seconds, row.algbw_gbps, row.busbw_gbps) == pytest.approx((0.5, 2, 3))
 
 
