@@ -1,7 +1,7 @@
 """Thousands of supervisors in one process, for scale.py.
 
 Each has its own connection to a real TCPStore and the real Mailbox. It has no workers: it answers each order with
-what a real rank recorded in a small run.
+the records that a real rank sends, filled in from a small real run.
 """
 
 import asyncio
@@ -68,9 +68,11 @@ class Rank:
                         return order["exit_code"], store
 
     def evidence(self, group):
-        seen = {"rank": self.number, "step": "training step 1", "steps": 3}
+        seen = {"rank": self.number, "steps": 3}
         if self.layer != FAULTY_LAYER or self.scenario not in ("crash", "hang"):
-            return seen | {"state": "done", "records": self.records(self.seats[group])}
+            records = self.records(self.seats[group])
+            return seen | {"state": "done"} | ({"records": records} if records else {})
+        seen["step"] = "training step 1"
         if self.number == culprit(self.size):
             stuck = {"state": "running", "collectives": {"entered": 6, "pending": None}}
             fate = stuck if self.scenario == "hang" else {"state": "died", "exit_code": -11}
@@ -87,6 +89,10 @@ class Rank:
             for row in self.sample["bandwidth"]
         ]
         match self.layer:
+            case "rendezvous":
+                return {"connect_seconds": 0.0123456789012}
+            case "device" if speaks:
+                return {"node": {"rdma": []}}
             case "environment":
                 software = {name: node[name] for name in ("python", "torch", "cuda", "nccl")}
                 return {"software": software, "settings": node["settings"]} | ({"node": node} if speaks else {})
@@ -95,9 +101,9 @@ class Rank:
                 address = Address("eth0", f"198.18.{index // 250}.{index % 250 + 1}")
                 survey = Survey(index, Choice([address], "hostname"), peers_of(index, seat["node_count"]), [address.ip])
                 return {"network": asdict(survey), "node": {"address": address.ip, "interface": "eth0"}}
-            case "all_reduce":
-                return {"timings": timings}
-            case "speed":
+            case "all_reduce" if speaks:
+                return {"rdma_ports": []} | ({} if seat["rank"] else {"timings": timings})
+            case "speed" if seat["rank"] == 0:
                 return {"timings": timings[-1:]}
         return {}
 

@@ -22,7 +22,7 @@ def probe(ctx: Context) -> None:
                 buffer = torch.zeros(length // 4, device=ctx.device)
                 if ctx.rank == source:
                     fill(buffer, pattern(source, ctx.device))
-                ctx.record("checks_its_own_data", ctx.rank == source)
+                ctx.clue("checks_its_own_data", ctx.rank == source)
                 dist.broadcast(buffer, src=source)
                 check_filled(ctx, f"broadcast of {size(length)}", buffer, pattern(source, ctx.device))
     ctx.summarize(f"{' and '.join(map(size, SIZES))}, from the first and the last rank")

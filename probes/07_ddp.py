@@ -43,7 +43,7 @@ def probe(ctx: Context) -> None:
             ctx.check(f"{what} of {name}", actual[name], expected[name], TOLERANCE)
 
     # If DDP finds that the models differ, this tells which one is as intended.
-    ctx.record("parameter_shapes", [shape for a, b in itertools.pairwise(WIDTHS) for shape in ([b, a], [b])])
+    ctx.clue("parameter_shapes", [shape for a, b in itertools.pairwise(WIDTHS) for shape in ([b, a], [b])])
     model = randomize(Model(ctx.device), seed=ctx.rank)
     reference = randomize(Model(ctx.device), seed=0)
 

@@ -110,11 +110,11 @@ def train(ctx: Context, mesh: DeviceMesh, where: str) -> None:
             for each in optimizers:
                 each.step()
             # A shard's gradient is a sum over all ranks, so only its replicas can show that this rank spoiled it.
-            ctx.record("holders_of_each_value", mesh.size(0) if mesh.ndim == 2 else 1)
+            ctx.clue("holders_of_each_value", mesh.size(0) if mesh.ndim == 2 else 1)
             for name, sharded, whole in pairs:
                 check_shard(ctx, f"the gradient of {name}", sharded.grad, whole.grad, mesh)
                 check_shard(ctx, name, sharded, whole, mesh)
-            ctx.record("holders_of_each_value", None)
+            ctx.clue("holders_of_each_value", None)
             for each in optimizers:
                 each.zero_grad()
 

@@ -26,7 +26,7 @@ class RankEvidence:
     state: State
     step: str | None = None
     steps: int = 0  # how many it has entered in this layer
-    records: dict[str, Any] = field(default_factory=dict)  # from ctx.record
+    records: dict[str, Any] = field(default_factory=dict)  # from ctx.record and, unless done, ctx.clue
     warnings: Sequence[str] = ()  # from ctx.warn
     error: str | None = None  # "ValueError: text"
     cause: str | None = None  # where the probe named it, with ctx.fault or ctx.check

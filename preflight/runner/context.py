@@ -41,6 +41,10 @@ class Context:
     def record(self, name: str, value: Any) -> None:
         self._send({"event": "record", "name": str(name), "value": value})
 
+    def clue(self, name: str, value: Any) -> None:
+        """A record that reaches the lead only if this rank does not finish the layer."""
+        self._send({"event": "clue", "name": name, "value": value})
+
     def warn(self, text: str) -> None:
         self._send({"event": "warn", "text": str(text)})
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from preflight.host.memory import oom_kills
 from preflight.host.nccl_log import NcclLog
+from preflight.launch.job import Job
 from preflight.runner import layers
 from preflight.runner.children import Child, Event, ForkServer
 from preflight.runner.clock import happens
@@ -21,12 +22,18 @@ from preflight.runner.streams import scrub
 from preflight.words import shorten
 
 _PROGRESS_INTERVAL = 0.5
+_PROGRESS_A_SECOND = 2000  # from the whole job
 _INSPECTION_SECONDS = 0.8
 _KILL_SECONDS = 20  # tearing down a CUDA context takes seconds
 _LARGEST_RECORDS = 2**17  # bytes for each rank and layer
 _LARGEST_USER_RECORDS = 2**14
 _MOST_RECORDS = 1000
 _FREE_TEXT: tuple[str, ...] = ("step", "text", "error", "stack")
+
+
+def progress_interval(supervisors: int, timeout: float) -> float:
+    """The seconds between one supervisor's signs of progress: few enough for one lead, and well within the deadline."""
+    return max(_PROGRESS_INTERVAL, min(supervisors / _PROGRESS_A_SECOND, timeout / 4))
 
 
 class Worker:
@@ -38,6 +45,7 @@ class Worker:
         self.seen: dict[str, Any] = {"state": "running"}
         self._on_change = on_change
         self._steps: list[str] = []
+        self._clues: dict[str, Any] = {}
         self._free_text = _FREE_TEXT
         self._room = _LARGEST_RECORDS
         self._inspected = asyncio.Event()
@@ -55,7 +63,7 @@ class Worker:
         if self.child is None or self.child.ended.is_set():
             self._on_change(self)
             return
-        self.seen, self._steps = {"state": "running"}, []
+        self.seen, self._steps, self._clues = {"state": "running"}, [], {}
         self._free_text, self._room = _FREE_TEXT, _LARGEST_RECORDS
         if not layer.built_in:
             self._free_text, self._room = (*_FREE_TEXT, "name", "value"), _LARGEST_USER_RECORDS
@@ -84,6 +92,10 @@ class Worker:
 
     def evidence(self) -> dict[str, Any]:
         found = {"rank": self.seat["job_rank"], **self.seen}
+        if found["state"] == "done":
+            found.pop("step", None)
+        elif self._clues:
+            found["records"] = found.get("records", {}) | self._clues
         if "stack" in found:
             found["stack"] = tidy_stack(found["stack"])
         if "error" in found:
@@ -118,6 +130,8 @@ class Worker:
                 seen["step"] = self._steps[-1] if self._steps else f"after {left}"
             case "record":
                 self._keep(shorten(event["name"], 100), event["value"])
+            case "clue":
+                self._clues[event["name"]] = event["value"]
             case "warn" if len(seen.get("warnings", ())) < 20:
                 seen.setdefault("warnings", []).append(shorten(event["text"], 500))
             case "collectives":
@@ -150,9 +164,9 @@ class Crew:
     """Obeys the lead's orders about groups. Several groups may run side by side."""
 
     def __init__(
-        self, node: str, server: ForkServer, mailbox: Mailbox, known: Sequence[layers.Layer], logs: Path | None
+        self, job: Job, server: ForkServer, mailbox: Mailbox, known: Sequence[layers.Layer], logs: Path | None
     ) -> None:
-        self._node, self._server, self._mailbox, self._known, self._logs = node, server, mailbox, known, logs
+        self._job, self._server, self._mailbox, self._known, self._logs = job, server, mailbox, known, logs
         self._groups: dict[int, list[Worker]] = {}
         self._fresh_servers: dict[int, ForkServer] = {}
         self._last_progress: dict[int, float] = {}
@@ -196,7 +210,11 @@ class Crew:
                 file.unlink(missing_ok=True)
 
     async def _start(self, group: int, seats: list[dict[str, Any]], env: dict[str, str | None]) -> None:
-        here = {"node": self._node, "store_host": self._mailbox.store.address, "store_port": self._mailbox.store.port}
+        here = {
+            "node": self._job.node,
+            "store_host": self._mailbox.store.address,
+            "store_port": self._mailbox.store.port,
+        }
         label = f"trial{group}." if group else ""
         workers = [Worker(seat | here, self._logs, label, lambda each: self._changed(group, each)) for seat in seats]
         self._groups[group] = workers
@@ -228,7 +246,8 @@ class Crew:
         self._mailbox.post("result", group=group, ranks=[worker.evidence()])
 
     def _progress(self, group: int) -> None:
-        if time.monotonic() - self._last_progress[group] < _PROGRESS_INTERVAL:
+        interval = progress_interval(self._job.count, self._groups[group][0].seat["timeout"])
+        if time.monotonic() - self._last_progress[group] < interval:
             self._unreported.add(group)
             return
         self._unreported.discard(group)

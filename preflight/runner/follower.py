@@ -107,7 +107,7 @@ class Follower:
         self.welcome = welcome
         self._mailbox.inbox = inbox_of(welcome["ranks"][0])
         self._folder = Folder(self._options.out, welcome["run_id"])
-        self._crew = Crew(self._job.node, self._server, self._mailbox, self._options.layers, self._folder.make_logs())
+        self._crew = Crew(self._job, self._server, self._mailbox, self._options.layers, self._folder.make_logs())
         self._start(self._crew.watch())
 
     def _start(self, work: Awaitable[None]) -> None:
