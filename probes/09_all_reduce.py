@@ -57,7 +57,7 @@ def measure(ctx: Context, scope: str, length: int, group: Any = None) -> dict[st
         collective = all_reduce(ctx, length, group, where)
         first = collective.checked_call(ctx)
     with ctx.step(f"time the {what}"):
-        budget = 0.2 if length >= CPU_SIZES[-1] else 0.02
+        budget = 0.4 if length >= CPU_SIZES[-1] else 0.02
         seconds = seconds_per_call(ctx, collective.call, first, budget)
     return {"collective": "all_reduce", "scope": scope, "bytes": length, "seconds": seconds, "ranks": ranks}
 
