@@ -139,7 +139,7 @@ def withdraw_advice(finding: Finding, standing: notebook.Settings) -> None:
 
 
 def _advises(line: str, env: notebook.Settings) -> bool:
-    return any(f"{name}={value} " in line for name, value in env.items())
+    return any(f"{name}={shell_word(value)} " in line for name, value in env.items() if value)
 
 
 def _option(nodes: Sequence[str]) -> str:

@@ -289,6 +289,8 @@ def _adapters(job: Circumstances) -> Iterator[Candidate]:
 
 
 def _removals(job: Circumstances) -> Iterator[Candidate]:
+    if job.finding.cause == "gpu_hardware":  # no setting brings that on, but without one NVML may not be found to tell
+        return
     names = [
         name
         for name, values in job.settings.items()

@@ -48,6 +48,82 @@ def test_a_crash_in_a_collective_is_followed_by_copies_between_the_gpus(check, t
     assert any("all 2 plain copies between GPUs" in line for line in report["failure"]["evidence"])
 
 
+BREAKS_OVER_SHM = """
+import ctypes, os
+
+def probe(ctx):
+    if ctx.rank == 1 and os.environ.get("NCCL_SHM_DISABLE") != "1":
+        ctypes.string_at(0)
+"""
+
+
+def test_one_of_nccls_switches_is_found_and_proven(check, tmp_path, out):
+    (tmp_path / "shm.py").write_text(BREAKS_OVER_SHM)
+    _, report = check(standins.desktop(), "--probe", tmp_path / "shm.py", "--only", "shm", "--skip", "device")
+    workaround = report["failure"]["workaround"]
+    assert (workaround["env"], workaround["verified"]) == ({"NCCL_SHM_DISABLE": "1"}, True)
+    assert "export NCCL_SHM_DISABLE=1\n" in (out / "workaround.sh").read_text()
+    assert not any("NCCL_P2P_DISABLE" in trial["env"] for trial in report["trials"])  # the log shows no P2P
+
+
+@pytest.fixture
+def on_gpu_hosts(tmp_path, out):
+    """Each host gets its GPUs, and a rank for each. `accept` has no torchrun behind it, and takes one GPU a host."""
+
+    def run(lab, gpus, *arguments):
+        env = standins.variables(tmp_path, []) | pretend_cuda.variables(tmp_path) | {"GLOO_SOCKET_IFNAME": "eth0"}
+
+        def command(node):
+            index = lab.nodes.index(node)
+            own = standins.install(tmp_path / node, gpus[index]) | {"SLURM_GPUS_ON_NODE": len(gpus[index])}
+            job = ["--", *runs.static_torchrun(lab, node, len(gpus[index]))]
+            if "accept" in arguments:
+                own |= {"RANK": index, "WORLD_SIZE": len(gpus), "MASTER_ADDR": "node1", "MASTER_PORT": 29500}
+                job = []
+            settings = [f"{name}={value}" for name, value in own.items()]
+            return ["env", *settings, *runs.PREFLIGHT, *arguments, "--out", out, *job]
+
+        print(runs.run_on_hosts(lab, command, env)["node1"].output)
+        return runs.read_report(out)
+
+    return run
+
+
+def test_two_healthy_hosts_pass_without_a_warning(on_gpu_hosts, make_lab):
+    report = on_gpu_hosts(make_lab(2), [server(2, node) for node in (1, 2)])
+    assert (report["backend"], report["world_size"], report["exit_code"], report["warnings"]) == ("nccl", 4, 0, [])
+    assert set(runs.statuses(report).values()) == {"pass"}
+
+
+def test_nccls_wrong_interface_is_cured_with_its_own_setting(on_gpu_hosts, make_lab):
+    lab = make_lab(2)
+    lab.docker_bridge("ib0")  # NCCL prefers that name
+    failure = on_gpu_hosts(lab, [server(1, node) for node in (1, 2)], "--only", "network")["failure"]
+    assert (failure["layer"], failure["cause"]) == ("network", "wrong_interface")
+    assert (failure["workaround"]["env"], failure["workaround"]["verified"]) == ({"NCCL_SOCKET_IFNAME": "=eth0"}, True)
+    assert failure["advice"] == ["Set NCCL_SOCKET_IFNAME='=eth0' on every node."]
+
+
+def test_a_node_with_a_bad_gpu_is_excluded_and_no_setting_passes_for_a_cure(on_gpu_hosts, make_lab):
+    gpus = [server(1, node) for node in (1, 2)]
+    gpus[1][0]["EccUncorrected"] = 2
+    failure = on_gpu_hosts(make_lab(2), gpus, "--only", "device")["failure"]
+    assert (failure["cause"], failure["exclude"], failure["reproducible"]) == ("gpu_hardware", ["node2"], True)
+    assert [gpu["serial"] for gpu in failure["gpus"]] == [gpus[1][0]["Serial"]]
+    assert failure["workaround"] is None  # unsetting LD_LIBRARY_PATH would hide NVML, and the fault with it
+
+
+def test_accept_goes_on_past_a_bad_gpu(on_gpu_hosts, make_lab):
+    gpus = [server(1, node) for node in (1, 2, 3)]
+    gpus[1][0]["EccUncorrected"] = 2
+    report = on_gpu_hosts(make_lab(3), gpus, "accept", "--soak", 4)
+    assert report["acceptance"]["good_nodes"] == ["node1", "node3"]
+    assert [finding["cause"] for finding in report["findings"]] == ["gpu_hardware"]
+    assert [any("temperature_c" in name for name in node["after"]) for node in report["acceptance"]["soak"]] == [
+        True
+    ] * 2
+
+
 WRITES_TO_THE_LOG = """
 import os, time
 

@@ -11,7 +11,7 @@ from preflight.diagnose.network.facts import SETTINGS, Address, Dial, Survey
 from preflight.diagnose.network.paths import Pair, Paths
 from preflight.hostlist import in_order, natural_key
 from preflight.report.model import Finding, Workaround
-from preflight.words import count, first_lines, name_nodes, shorten
+from preflight.words import count, first_lines, name_nodes, shell_word, shorten
 
 Dials = dict[Pair, Dial]
 
@@ -208,7 +208,7 @@ def _misconfigured(scene: Scene, cause: str, summary: str, nodes: list[str], evi
         finding.workaround = Workaround({scene.setting: value}, verified=False)
         if any(survey.choice.origin == "comm_id" for survey in scene.surveys.values()):
             finding.workaround.env["NCCL_COMM_ID"] = None  # it overrides the interface
-        finding.advice.append(f"Set {scene.setting}={value} on every node.")
+        finding.advice.append(f"Set {scene.setting}={shell_word(value)} on every node.")
     elif scene.alone:
         finding.advice.append(f"Unset {scene.setting}, or set it to an interface that the node has.")
     else:
