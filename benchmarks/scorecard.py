@@ -30,7 +30,7 @@ SPIN = "import time\nend = time.time() + 3600\nwhile time.time() < end: pass"
 
 @contextlib.contextmanager
 def job(fault, folder, before=(), after=()):
-    """Starts `before torchrun after` on each host of a lab that has the fault, and yields the processes by node."""
+    """Starts `before torchrun after` on each host of a lab with the fault. Yields the processes, and their start."""
     with Lab(fault.hosts) as lab, contextlib.ExitStack() as stack:
 
         def start(node, command, env=None):
@@ -41,16 +41,18 @@ def job(fault, folder, before=(), after=()):
             squatter = start("node1", [sys.executable, "-c", SQUAT])
             seconds_until(lambda: "held" in squatter.output, PATIENCE)
         env = {**fault.env, **(plant(folder, fault.planted) if fault.planted else {})}
-        processes = {}
+        processes, started = {}, time.monotonic()
         for node in lab.nodes:
             if (flags := fault.flags.get(node, [])) is not None:
                 torchrun = c10d_torchrun(lab) if fault.c10d else static_torchrun(lab, node)
-                processes[node] = start(node, [*before, *torchrun, *flags, *after], env)
-        yield processes
+                processes[node] = start(node, [*before, *torchrun, *flags, *after], env | fault.own_env.get(node, {}))
+        if fault.midway and seconds_until((folder / "fired").exists, PATIENCE):
+            fault.midway(lab)
+        yield processes, started
 
 
-def seconds_until(condition, most):
-    started = time.monotonic()
+def seconds_until(condition, most, started=None):
+    started = started or time.monotonic()
     while time.monotonic() - started < most:
         if condition():
             return time.monotonic() - started
@@ -68,25 +70,27 @@ def marks(**right):
 
 def by_hand(fault, folder):
     """Its verdict is the first host to fail: that host is its culprit, and the step it had begun its layer."""
-    with job(fault, folder, after=[ROOT / "benchmarks/by_hand.py"]) as processes:
+    with job(fault, folder, after=[ROOT / "benchmarks/by_hand.py"]) as (processes, started):
 
         def failed():
-            return [node for node, process in processes.items() if process.popen.poll()]
+            return [node for node, process in processes.items() if (process.popen.poll() or 0) > 0]  # not killed
 
-        seconds = seconds_until(lambda: failed() or ended(processes), PATIENCE)
+        seconds = seconds_until(lambda: failed() or ended(processes), PATIENCE, started)
         if not (first := failed()):
             return "passed" if seconds else f"none in {PATIENCE}", "none"
         output = processes[first[0]].output
-    layer = ["rendezvous", *re.findall(r"trying (\w+)", output)][-1]
+    layer = ["environment" if "import torch" in output else "rendezvous", *re.findall(r"trying (\w+)", output)][-1]
     cause = re.search(fault.telltale, output)
-    return f"{seconds:.0f}", marks(layer=layer == fault.layer, culprit=set(first) <= fault.culprits, cause=cause)
+    return f"{seconds:.0f}", marks(
+        layer=layer == fault.layer, culprit=set(first) <= set(fault.culprits.split()), cause=cause
+    )
 
 
 def by_preflight(fault, folder):
     """The seconds to its verdict, the report, and whether every process ended by itself."""
-    with job(fault, folder, before=[*PREFLIGHT, "--out", folder / "out", "--"]) as processes:
+    with job(fault, folder, before=[*PREFLIGHT, "--out", folder / "out", "--"]) as (processes, started):
         teller = processes[fault.told_by or "node1"]
-        seconds = seconds_until(lambda: re.search(r"^(FAIL|WARN|PASS) ", teller.output, re.MULTILINE), HUNG)
+        seconds = seconds_until(lambda: re.search(r"^(FAIL|WARN|PASS) ", teller.output, re.MULTILINE), HUNG, started)
         seconds_until(lambda: ended(processes), HUNG)
         tidy = seconds_until(lambda: not any(process.survivors() for process in processes.values()), 5) is not None
     return seconds or HUNG, read_report(folder / "out", fault.told_by), tidy
@@ -95,15 +99,13 @@ def by_preflight(fault, folder):
 def score(fault):
     with tempfile.TemporaryDirectory() as folder:
         theirs = by_hand(fault, Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
         seconds, report, tidy = by_preflight(fault, Path(folder))
     found = report["failure"] or next(iter(report["warnings"]), {})
-    named = {
-        *found.get("nodes", ()),
-        *(node for link in found.get("links", ()) if fault.cause == "link_down" for node in link),
-    }
+    named = set(found.get("nodes", ()))
     right = {
         "layer": found.get("layer") == fault.layer,
-        "culprit": named == fault.culprits,
+        "culprit": named == set(fault.culprits.split()),
         "cause": found.get("cause") == fault.cause,
     }
     proven = bool((found.get("workaround") or {}).get("verified"))
@@ -120,7 +122,7 @@ def healthy(table, runs, busy):
         for _ in range(2 * len(os.sched_getaffinity(0)) * busy):
             stack.enter_context(contextlib.closing(Process([sys.executable, "-c", SPIN])))
         for number in range(runs):
-            nothing = Fault("", "", "", set(), "", hosts=(1, 2, 3)[number % 3], c10d=bool(number % 2))
+            nothing = Fault("", "", "", "", hosts=(1, 2, 3)[number % 3], c10d=bool(number % 2))
             with tempfile.TemporaryDirectory() as folder:
                 _, report, tidy = by_preflight(nothing, Path(folder))
             if report["exit_code"] or report["warnings"] or not tidy:

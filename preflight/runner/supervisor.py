@@ -228,8 +228,11 @@ class _Supervisor:
             output.tell_launcher(text.finding_lines(finding))
         if welcome["speaks"] if welcome else jobs.is_first_on_node(os.environ) or (finding and job.index == 1):
             self._set_aside_old_results(leads)
-            saved = Folder(self._options.out, report.run.id).save(report, None if leads else job.node)
-            output.say([*text.verdict_lines(report), *text.closing_lines(report), saved])
+            # Before torchrun's line is read, another node may yet prove the lead, and overwrite report.json.
+            sure = leads and not (self._torchrun and job.launcher == "local")
+            folder, owners = Folder(self._options.out, report.run.id), [None] * leads + [job.node] * (not sure)
+            saved = [folder.save(report, owner) for owner in owners]
+            output.say([*text.verdict_lines(report), *text.closing_lines(report), *saved])
         else:
             time.sleep(1)  # an exit would make the launcher end the one who speaks for this node
         return Ending(report.exit_code)

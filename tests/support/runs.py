@@ -32,8 +32,8 @@ def plant(folder, *faults):
     """Variables that plant faults, each a dict.
 
     at:   import, init_process_group, ddp, fully_shard, or any function of torch.distributed
-    do:   segfault, SIGKILL, SIGSTOP, stall, raise, exit; in a collective also skip, wrong_input, wrong_element, nan;
-          in ddp also extra_parameter, other_shape, nan; at import also other_version
+    do:   segfault, SIGKILL, SIGSTOP, stall, pause, raise, exit; in a collective also skip, wrong_input,
+          wrong_element, nan; in ddp also extra_parameter, other_shape, nan; at import also other_version
     when: an expression in rank, local_rank, world_size, node, env and callers (the stack, as text)
     once: true for a fault that strikes only once
     """

@@ -247,3 +247,14 @@ def test_a_secret_that_happens_to_be_a_host_name_breaks_nothing(out):
     result = run(gate(out, command, only="network"), {"AUTH_HOST": "localhost", "KEY_ADDRESS": "127.0.0.1"})
 
     assert result.code == 0, result.output
+
+
+def test_a_node_whose_torch_is_broken_keeps_its_report_beside_the_leads(make_lab, tmp_path, out):
+    lab = make_lab(2)
+    env = plant(tmp_path, {"at": "import", "do": "raise", "when": "node == 'node2'"})
+    check = [*PREFLIGHT, "--join-timeout", 5, "--out", out, "--"]
+
+    run_on_hosts(lab, lambda node: [*check, *static_torchrun(lab, node)], env)
+
+    assert read_report(out, "node2")["failure"]["cause"] == "import_failed"
+    assert read_report(out)["status"] == "fail"

@@ -37,6 +37,8 @@ def strike(action):
         os.kill(os.getpid(), getattr(signal, action))
     elif action == "stall":
         time.sleep(3600)
+    elif action == "pause":
+        time.sleep(2)
     elif action == "raise":
         raise RuntimeError("a planted exception")
     elif action == "exit":
