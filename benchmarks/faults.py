@@ -71,6 +71,8 @@ FAULTS = [
             damage=lambda lab: lab.firewall("node1", "reject", [29500])),
     network("a host name on 127.0.1.1", "loopback_hostname", "node2", r"127\.0\.1\.1",
             damage=lambda lab: lab.loopback_name("node2"), curable=True),
+    network("the master's name on 127.0.1.1, under c10d", "loopback_hostname", "node1", r"127\.0\.1\.1",
+            damage=lambda lab: lab.loopback_name("node1"), c10d=True, curable=True),
     network("the interface is docker0", "wrong_interface", "node1 node2", "docker0",
             damage=lambda lab: lab.docker_bridge(), env={"GLOO_SOCKET_IFNAME": "docker0"}, curable=True),
     network("the interface is missing", "wrong_interface", "node1 node2", "Unable to find address",

@@ -1,6 +1,7 @@
 """`preflight`: the check itself, and the job behind it."""
 
 import contextlib
+import difflib
 import os
 import time
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from preflight import __version__
 from preflight.cli import options as run_options
+from preflight.cli.main import COMMANDS
 from preflight.cli.parser import Parser
 from preflight.errors import UsageError
 from preflight.launch import job
@@ -39,6 +41,8 @@ def main(arguments: list[str]) -> int:
     split = arguments.index("--") if "--" in arguments else len(arguments)
     command = arguments[split + 1 :]
     with one_complaint_per_node():
+        if arguments and not arguments[0].startswith("-"):
+            raise UsageError(_no_such_command(arguments[0]))
         parsed = run_options.parse(parser, arguments[:split])
         # Imported late, so that --help is instant.
         from preflight.launch.command import check_runnable
@@ -49,6 +53,12 @@ def main(arguments: list[str]) -> int:
         if "--" in arguments:
             check_runnable(command, os.environ)
     return supervise(options, plan.check, command)
+
+
+def _no_such_command(word: str) -> str:
+    close = difflib.get_close_matches(word, COMMANDS, 1)
+    hint = f"is it {close[0]}?" if close else "to check and then run a program, put `--` before it"
+    return f"there is no command {word!r}; {hint} (see `preflight --help`)"
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 import pytest
 
 from preflight.cli import options
+from preflight.cli.main import main
 from preflight.cli.parser import Parser
 from preflight.errors import UsageError
 
@@ -111,3 +112,12 @@ def test_a_bad_probe_is_refused(tmp_path, name, source, told):
 def test_a_probe_becomes_the_last_layer(tmp_path, source):
     (tmp_path / "mine.py").write_bytes(source)
     assert chosen(f"--probe {tmp_path}/mine.py").endswith("all_reduce mine")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [(["explian", "job.log"], "is it explain?"), (["torchrun", "train.py"], "put `--` before it")],
+)
+def test_a_word_that_is_no_command_gets_a_hint(capsys, arguments, hint):
+    assert main(arguments) == 2
+    assert hint in capsys.readouterr().err
