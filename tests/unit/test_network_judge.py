@@ -278,3 +278,11 @@ def test_the_sample_is_small_mutual_and_connected(size):
     peers = [peers_of(index, size) for index in range(size)]
     assert all(len(mine) <= 8 and all(index in peers[peer] for peer in mine) for index, mine in enumerate(peers))
     assert all((index + 1) % size in mine for index, mine in enumerate(peers))
+
+
+def test_every_broken_link_is_listed_however_many():
+    group = Group(600)
+    for node in range(0, 600, 2):
+        group.cut(node, node + 1)
+    finding = group.failure()
+    assert (len(finding.links), len(finding.exclude)) == (300, 300)

@@ -16,7 +16,6 @@ from preflight.words import count, first_lines, name_nodes, shell_word, shorten
 Dials = dict[Pair, Dial]
 
 _MOST_LINES = 5
-_MOST_LINKS = 256
 _OUTCOMES = {
     "refused": "connection refused",
     "timeout": "no reply",
@@ -277,7 +276,7 @@ def _first_of(phrases: list[str]) -> str:
 
 def _links(dials: Dials) -> list[list[str]]:
     pairs = {tuple(in_order(pair)) for pair in dials if pair[0] != pair[1]}
-    return [list(pair) for pair in sorted(pairs, key=lambda pair: natural_key(" ".join(pair)))][:_MOST_LINKS]
+    return [list(pair) for pair in sorted(pairs, key=lambda pair: natural_key(" ".join(pair)))]
 
 
 def _ends(dials: Dials) -> list[str]:
