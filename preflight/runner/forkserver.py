@@ -65,7 +65,7 @@ def serve(descriptor: int, supervisor: int, preload: list[str]) -> NoReturn:
     _die_with(supervisor)
     ignore_launcher_signals()
     faulthandler.enable()
-    faulthandler.register(DUMP_STACK)
+    _dump_stack_on_request(sys.stderr.fileno())
     requests = socket.socket(fileno=descriptor)
     try:
         _import(preload)
@@ -150,7 +150,7 @@ def _become_child(
         os.dup2(output, 1)
         os.dup2(output, 2)
         faulthandler.enable(dumps)
-        faulthandler.register(DUMP_STACK, dumps)
+        _dump_stack_on_request(dumps)
         channel = Channel(descriptor)
         channel.send({"event": "started", "pid": os.getpid()})
         request = channel.receive()
@@ -162,6 +162,11 @@ def _become_child(
         sys.stderr.flush()
     finally:
         os._exit(1)
+
+
+def _dump_stack_on_request(descriptor: int) -> None:
+    """Of the main thread only, which takes the signal. Walking the frames of a thread that runs on can segfault."""
+    faulthandler.register(DUMP_STACK, descriptor, all_threads=False)
 
 
 def _die_with(parent: int) -> None:

@@ -164,3 +164,33 @@ def test_the_owner_of_a_shard_is_not_blamed_for_what_another_rank_sent(tmp_path,
     failure = read_report(out)["failure"]
     assert (failure["cause"], failure["ranks"]) == ("wrong_result", [])
     assert failure["summary"].startswith("rank 0 ")
+
+
+BUSY_THREAD = """
+import threading, time
+import torch.distributed as dist
+
+def descend(depth):
+    return depth and descend(depth - 1)
+
+def churn():
+    while True:
+        descend(900)
+
+def probe(ctx):
+    threading.Thread(target=churn, daemon=True).start()
+    if ctx.rank == 0:
+        raise RuntimeError("the only fault")
+    dist.barrier()
+"""
+
+
+def test_looking_at_a_waiting_rank_leaves_its_running_threads_alone(tmp_path, out):
+    (tmp_path / "busy.py").write_text(BUSY_THREAD)
+
+    run([*PREFLIGHT, "--probe", tmp_path / "busy.py", "--only", "busy", "--diagnose", 0, "--out", out])
+
+    assert [(each["cause"], each["ranks"]) for each in read_report(out)["findings"]] == [("user_exception", [0])]
+    dump = next(out.glob("logs-*/rank1.log")).read_text()
+    assert "in barrier" in dump
+    assert "descend" not in dump
