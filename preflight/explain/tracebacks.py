@@ -20,7 +20,7 @@ TEXTS = (
 )
 FRAGMENTS = ("rror", "Exception")
 
-_FRAME = re.compile(r'File \W{0,2}([^"]{1,400}?)\W{0,2}, line (\d+),? in ([\w<>.]+)')
+_FRAME = re.compile(r'File [^\w/.<~]{0,2}([^"]{1,400}?)[^\w>]{0,2}, line (\d+),? in ([\w<>.]+)')
 _EXCEPTION = re.compile(
     r"(?<![\w./(<'\"`=])(?<!except )(?<!raise )"
     r"((?:[a-zA-Z_]\w*\.){0,9}(?:[A-Z]\w{0,60}Error|\w{0,60}Exception|StopIteration|(?<=\.)(?:\w*error|Error|Empty|timeout)))"

@@ -24,7 +24,9 @@ def render(report: Report, colour: bool = False) -> str:
 
 
 def wants_colour(stream: TextIO) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    # Open MPI gives every rank a terminal, even if its own output goes to a file.
+    on_terminal = stream.isatty() and "OMPI_COMM_WORLD_RANK" not in os.environ
+    return on_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def paint(line: str, colour: bool) -> str:

@@ -123,9 +123,12 @@ def test_under_a_launcher_there_is_one_report(out, launcher):
     if not shutil.which(launcher[0]):
         pytest.skip(f"{launcher[0]} is not installed")
 
-    result = run([*(word or free_port() for word in launcher), *QUICK, "--out", out])
+    result = run(
+        [*(word or free_port() for word in launcher), *QUICK, "--out", out], {"TERM": "xterm", "NO_COLOR": None}
+    )
 
     assert result.code == 0, result.output
+    assert "\x1b" not in result.stdout
     assert read_report(out)["nodes"][0]["ranks"] == [0, 1]
     assert result.output.count("PASS") == 1
 

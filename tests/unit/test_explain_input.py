@@ -212,3 +212,11 @@ def test_reads_gzip_from_stdin_without_importing_torch():
     result = subprocess.run(command, input=gzip.compress(CRASH.encode()), capture_output=True)
     assert (result.returncode, result.stderr) == (1, b"")
     assert result.stdout.startswith(b"FAIL process_group [native_crash]") and b"stdin:5: " in result.stdout
+
+
+@pytest.mark.parametrize("file", ["/job/train.py", "./train.py", "../train.py", "train.py", "<string>"])
+def test_a_frame_keeps_its_whole_path(tmp_path, capsys, file):
+    log = tmp_path / "job.log"
+    log.write_text(f'Traceback (most recent call last):\n  File "{file}", line 3, in <module>\nValueError: bad batch\n')
+    main(["explain", "--json", str(log)])
+    assert json.loads(capsys.readouterr().out)["failure"]["stack"] == [f"{file}:3 in <module>"]
