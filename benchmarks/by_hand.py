@@ -1,5 +1,7 @@
 """The check that people write for themselves, as the baseline: six steps on CPUs, to run under torchrun."""
 
+import os
+
 import torch
 import torch.distributed as dist
 import torch.distributed.fsdp
@@ -36,3 +38,4 @@ for layer, step in [
     step()
 dist.barrier()
 dist.destroy_process_group()
+os._exit(0)  # gloo often aborts while Python shuts down, which would pass for a verdict

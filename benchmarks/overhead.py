@@ -25,12 +25,10 @@ def torchrun(ranks):
     return [*TORCHRUN, "--standalone", "--nproc-per-node", ranks]
 
 
-def seconds(command, repeats=2):
+def seconds(command):
     started = time.perf_counter()
     with contextlib.closing(Process(command)) as process:
         code, elapsed = process.popen.wait(), time.perf_counter() - started
-        if code and repeats and BY_HAND in command and "SIGABRT" in process.output:
-            return seconds(command, repeats - 1)  # gloo can abort while Python shuts down
         assert code in (0, 1) if "explain" in command else code == 0, process.output
     return elapsed
 
