@@ -5,6 +5,7 @@
 The commands take turns, and medians are compared. Memory is sampled in runs of its own. Exits 1 if a goal is missed.
 """
 
+import compileall
 import contextlib
 import statistics
 import sys
@@ -46,6 +47,8 @@ def peak_megabytes(command):
 
 
 def main(rounds, folder):
+    for source in ("preflight", "probes"):  # as pip does, and has done for torch
+        compileall.compile_dir(ROOT / source, quiet=1)
     check = [*PREFLIGHT, "--out", folder]
     (folder / "job.log").write_text("[rank1]: RuntimeError: CUDA error: invalid device ordinal\n")
     commands = {
