@@ -95,7 +95,7 @@ class _Bench:
         self._lead, self._cluster = lead, lead.cluster
         self._ranks = {rank.number: rank for rank in lead.cluster.ranks}
         self._depth = len(first.layers)  # how many layers it takes to reach the failure
-        self._failed_layer = first.layers[-1].result.name
+        self._failed_layer, self._cause = first.layers[-1].result.name, findings[0].cause
         self._first_failure = FirstFailure(first.layers[-1].evidence, findings)
         self._patience = Patience(lead.timeout, lead.cluster.backend)
         self._learn(first, lead.timeout)
@@ -135,12 +135,15 @@ class _Bench:
             peak = all_reduce.peak([row for layer in outcome.layers for row in layer.judgement.bandwidth])
             return Result("pass", busbw_gbps=peak.busbw_gbps if peak else None)
         recurs = not lost and self._first_failure.recurs(last.evidence, outcome.failures)
-        record.result = "fail" if recurs or (ask.every_layer and not lost) else "unknown"
         hurried = last.evidence.stalled_seconds is not None and timeout < self._lead.timeout
         if hurried and not ask.env:
             self._hurried.setdefault(ask.ranks, []).append(record)
         got_further = len(outcome.layers) > self._depth
-        return Result("fail" if recurs else "unknown", hurried, got_further, findings=outcome.failures)
+        result = Result("fail" if recurs else "unknown", hurried, got_further, findings=outcome.failures)
+        # Any failure spoils a proof, but only the one under study locates a culprit.
+        counts = result.came_later(self._cause) if ask.purpose == "locate" else ask.every_layer
+        record.result = "fail" if recurs or (counts and not lost) else "unknown"
+        return result
 
     async def _trial(self, ask: Ask, timeout: float) -> tuple[Outcome, TrialRecord]:
         """Its record is in the report from the start, as "unknown", in case the end never comes."""

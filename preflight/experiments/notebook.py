@@ -32,6 +32,9 @@ class Result:
     busbw_gbps: float | None = None
     findings: Sequence[Finding] = ()
 
+    def came_later(self, cause: str) -> bool:
+        return self.got_further and any(finding.cause == cause for finding in self.findings)
+
 
 Search = Generator[list[Ask], list[Result], T]
 
@@ -114,8 +117,7 @@ def in_any_later_layer(cause: str, search: Search[T]) -> Search[T]:
     """The search with every layer in its trials, where `cause` in a later layer counts as the failure under study."""
 
     def counted(result: Result) -> Result:
-        same = result.got_further and any(finding.cause == cause for finding in result.findings)
-        return replace(result, verdict="fail") if same else result
+        return replace(result, verdict="fail") if result.came_later(cause) else result
 
     try:
         asks = next(search)

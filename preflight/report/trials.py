@@ -10,6 +10,11 @@ from preflight.words import count, name_nodes, printable, shell_word, shorten
 
 _MOST_LINES = 8
 _MOST_GROUPS = 4
+_OUTCOMES = {
+    "fail": "failed",
+    "pass": "passed",
+    "unknown": "failed in another way",
+}  # the first seen speaks for a group
 
 
 def experiment_rows(report: Report, finding: Finding) -> dict[str, list[str]]:
@@ -61,24 +66,21 @@ def _repeats(finding: Finding, trials: Sequence[TrialRecord]) -> str:
 
 def _groups(report: Report, trials: Sequence[TrialRecord]) -> list[str]:
     """For each number of nodes, which groups failed. Only the trials with the most ranks speak for a group."""
-    located = [trial for trial in trials if trial.purpose == "locate" and trial.result != "unknown"]
+    located = [trial for trial in trials if trial.purpose == "locate" and (trial.result != "unknown" or trial.cause)]
     most = max((trial.shape.ranks_per_node for trial in located), default=0)
-    by_size: dict[int, dict[str, str]] = defaultdict(dict)
+    by_size: dict[int, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for trial in located:
         if trial.shape.ranks_per_node == most and trial.shape.nodes < len(report.nodes):
-            results = by_size[trial.shape.nodes]
-            results[trial.nodes] = "fail" if results.get(trial.nodes) == "fail" else trial.result
+            by_size[trial.shape.nodes][trial.nodes].add(trial.result)
     lines = []
     for size, results in sorted(by_size.items()):
-        failed, passed = ([nodes for nodes in results if results[nodes] == result] for result in ("fail", "pass"))
+        sides: dict[str, list[str]] = {result: [] for result in _OUTCOMES}
+        for nodes, seen in results.items():
+            sides[next(result for result in _OUTCOMES if result in seen)].append(nodes)
         how = {1: "alone", 2: "in pairs"}.get(size, f"in groups of {size}")
-        if failed or size <= 2:
-            sides = [
-                f"{_name_groups(groups, size)} {word}"
-                for groups, word in ((failed, "failed"), (passed, "passed"))
-                if groups
-            ]
-            lines.append(f"{how}: {'; '.join(sides)}")
+        if sides["fail"] or size <= 2:
+            told = (f"{_name_groups(groups, size)} {_OUTCOMES[result]}" for result, groups in sides.items() if groups)
+            lines.append(f"{how}: {'; '.join(told)}")
     return lines[:_MOST_GROUPS]
 
 

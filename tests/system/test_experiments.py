@@ -76,6 +76,23 @@ def test_the_leads_node_is_convicted_though_it_passes_alone(make_lab, out, tmp_p
     assert "proven: without node1, the other 2 nodes pass every layer together" in result.stdout
 
 
+def test_a_node_that_fails_alone_in_another_way_is_not_shown_as_the_same_failure(make_lab, out, tmp_path):
+    together = crash("node == 'node2' and world_size > 1")
+    alone = {"at": "broadcast", "do": "raise", "when": "node == 'node2' and world_size == 1"}
+    result, report = on_hosts(make_lab(2), out, runs.plant(tmp_path, together, alone), *SHORT)
+    assert (report["failure"]["exclude"], result.code) == ([], 1)
+    assert {trial["result"] for trial in report["trials"] if trial["nodes"] == "node2"} == {"unknown"}
+    assert "alone: node1 passed; node2 failed in another way" in result.stdout
+
+
+def test_a_node_whose_fault_shows_alone_only_in_a_later_layer_is_convicted(make_lab, out, tmp_path):
+    together = crash("node == 'node2' and world_size > 1")
+    alone = {"at": "all_reduce", "do": "segfault", "when": "node == 'node2' and 'all_reduce.py' in callers"}
+    result, report = on_hosts(make_lab(2), out, runs.plant(tmp_path, together, alone), "--only", "broadcast,all_reduce")
+    assert (report["failure"]["exclude"], result.code) == (["node2"], 3)
+    assert "alone: node2 failed; node1 passed" in result.stdout
+
+
 def test_a_hanging_node_costs_the_whole_timeout_only_once_more(make_lab, out, tmp_path):
     fault = {"at": "broadcast", "do": "stall", "when": "node == 'node2'"}
     _, report = on_hosts(make_lab(2), out, runs.plant(tmp_path, fault), *SHORT, "--timeout", 15)

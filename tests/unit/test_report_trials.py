@@ -1,5 +1,7 @@
 """The rows that the experiments add to the text verdict."""
 
+from dataclasses import replace
+
 from preflight.report.model import Finding, Node, Report, Shape, TrialRecord, Workaround
 from preflight.report.trials import experiment_rows
 
@@ -31,6 +33,15 @@ def test_the_grid_shows_where_it_depends_on_who_takes_part():
     )
     assert [line.split()[-1] for line in found["shapes"]] == ["1", "some", "ok", "FAIL"]
     assert found["nodes"] == ["alone: n3 failed; n1 passed", "in pairs: n[1-2] passed"]
+
+
+def test_another_failure_is_told_apart_from_the_one_under_study():
+    def otherwise(node):
+        return replace(trial("locate", "unknown", node, 1), failed_layer="ddp", cause="user_exception")
+
+    cut_short = trial("locate", "unknown", "n3", 1)
+    found = rows(otherwise("n1"), trial("locate", "pass", "n1", 1), otherwise("n2"), cut_short)
+    assert found["nodes"] == ["alone: n1 passed; n2 failed in another way"]
 
 
 def test_what_was_in_vain_leaves_out_the_trimming_of_a_cure():
