@@ -30,6 +30,17 @@ dist.destroy_process_group()
 os._exit(0)  # gloo can abort while Python shuts down
 """
 
+LOOK_AROUND = """
+import json, os, psutil, socket, sys
+files = [int(fd) for fd in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{fd}")]
+children = [child.pid for child in psutil.Process().children()]
+environment = psutil.Process().environ()  # as given, before Python set a locale
+del environment["TEST_PROCESS_TAG"]
+socket.socket().bind(("", int(environment["MASTER_PORT"])))
+print(json.dumps({"pid": os.getpid(), "files": files, "children": children, "environment": environment}))
+sys.exit(7)
+"""
+
 
 @pytest.fixture
 def train(tmp_path):
@@ -39,6 +50,10 @@ def train(tmp_path):
 
 def gate(out, command, join=60, only="rendezvous"):
     return [*PREFLIGHT, "--only", only, "--join-timeout", join, "--diagnose", 0, "--out", out, "--", *command]
+
+
+def only_rank():
+    return {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
 
 
 def named(out, node=None):
@@ -73,23 +88,26 @@ def test_no_node_starts_the_job_after_a_failure(make_lab, tmp_path, out, train):
 
 
 def test_the_job_is_the_same_process_with_its_environment_its_port_and_nothing_of_ours(start, out):
-    port = free_port()
-    look = (
-        "echo pid $$; grep -E '^Sig(Ign|Blk)' /proc/$$/status; ls /proc/$$/fd;"
-        "tr '\\0' '\\n' </proc/$$/environ | grep -v TEST_PROCESS_TAG | sort; cat /proc/$$/task/*/children | wc -w;"
-        f"{sys.executable} -c 'import socket; socket.socket().bind((\"\", {port}))'; exit $((7 + $?))"
-    )
-    place = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "LANG": "C", "LC_CTYPE": None}
-    process = start(gate(out, ["sh", "-c", look]), place)
+    place = {**only_rank(), "LANG": "C", "LC_CTYPE": None}
+    job = [sys.executable, "-c", LOOK_AROUND]
+    process = start(gate(out, job), place)
 
-    result, alone = process.wait(), run(["sh", "-c", look], place)
+    result, alone = process.wait(), run(job, place)
 
-    assert result.code == alone.code == 7
-    seen, expected = (each.stdout.partition("pid ")[2].splitlines() for each in (result, alone))
-    assert seen[0] == str(process.pid)
-    assert [line for line in seen[1:] if len(line) > 1] == [line for line in expected[1:] if len(line) > 1]
-    assert seen[3:6] == ["0", "1", "2"]
+    assert result.code == alone.code == 7, result.output
+    seen, expected = (json.loads(each.stdout.splitlines()[-1]) for each in (result, alone))
+    assert seen == {"pid": process.pid, "files": [0, 1, 2], "children": [], "environment": expected["environment"]}
     assert process.survivors() == []
+
+
+def test_the_job_blocks_and_ignores_the_signals_that_it_would_alone(out):
+    # No shell or Python in between: each changes these for itself.
+    job = ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]
+
+    result, alone = run(gate(out, job), only_rank()), run(job)
+
+    assert result.code == alone.code == 0
+    assert result.stdout.splitlines()[-2:] == alone.stdout.splitlines()
 
 
 def test_the_shape_comes_from_pet_variables_and_without_a_script_it_only_checks(out):
