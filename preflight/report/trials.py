@@ -10,11 +10,8 @@ from preflight.words import count, name_nodes, printable, shell_word, shorten
 
 _MOST_LINES = 8
 _MOST_GROUPS = 4
-_OUTCOMES = {
-    "fail": "failed",
-    "pass": "passed",
-    "unknown": "failed in another way",
-}  # the first seen speaks for a group
+# Of a group's results, the one listed first here speaks for it.
+_OUTCOMES = {"fail": "failed", "pass": "passed", "unknown": "failed in another way"}
 
 
 def experiment_rows(report: Report, finding: Finding) -> dict[str, list[str]]:
@@ -66,7 +63,12 @@ def _repeats(finding: Finding, trials: Sequence[TrialRecord]) -> str:
 
 def _groups(report: Report, trials: Sequence[TrialRecord]) -> list[str]:
     """For each number of nodes, which groups failed. Only the trials with the most ranks speak for a group."""
-    located = [trial for trial in trials if trial.purpose == "locate" and (trial.result != "unknown" or trial.cause)]
+    passed = {trial.ranks for trial in trials if trial.result == "pass"}  # an "unknown" of these may be only slow
+    located = [
+        trial
+        for trial in trials
+        if trial.purpose == "locate" and (trial.result != "unknown" or (trial.cause and trial.ranks not in passed))
+    ]
     most = max((trial.shape.ranks_per_node for trial in located), default=0)
     by_size: dict[int, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for trial in located:

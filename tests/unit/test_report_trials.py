@@ -44,6 +44,13 @@ def test_another_failure_is_told_apart_from_the_one_under_study():
     assert found["nodes"] == ["alone: n1 passed; n2 failed in another way"]
 
 
+def test_a_group_that_was_only_slow_did_not_fail_in_another_way():
+    hurried = replace(trial("locate", "unknown", "n[1-2]", 2), failed_layer="ddp", cause="hang")
+
+    assert rows(hurried)["nodes"] == ["in pairs: n[1-2] failed in another way"]
+    assert rows(hurried, trial("verify", "pass", "n[1-2]", 2))["nodes"] == []
+
+
 def test_what_was_in_vain_leaves_out_the_trimming_of_a_cure():
     found = rows(
         trial("workaround", "fail", A="1"),
